@@ -1,0 +1,1 @@
+"""Volumetric PIV in JAX."""

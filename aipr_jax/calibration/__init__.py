@@ -1,0 +1,1 @@
+"""Cameras from measurements."""

@@ -1,0 +1,97 @@
+"""Fits a camera to markers of known position, choosing the model that the markers support."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aipr_jax.errors import InputError
+from aipr_jax.geometry.camera import POWERS, Camera, matrix_camera, monomials
+
+_DEGREES = np.array([sum(p) for p in POWERS])
+_MODELS = {1: "pinhole", 2: "pinhole + quadratic", 3: "pinhole + cubic", 4: "pinhole + quartic"}
+_FEWEST_MARKERS = 8
+_WORTHWHILE = 0.95  # a larger model must cut the held-out error by this factor
+_MARKERS_PER_TERM = 2.5
+
+
+@dataclass(frozen=True)
+class MarkerFit:
+    camera: Camera
+    model: str
+    residuals: np.ndarray  # (n, 2) marker pixels minus the camera's
+    held_out_rms: float  # pixels, each marker predicted from the others
+    bounds: np.ndarray  # (3, 2) the box around the markers
+
+    @property
+    def rms(self) -> float:
+        """Root mean square distance between markers and camera, in pixels."""
+        return float(np.sqrt((self.residuals**2).sum(1).mean()))
+
+
+def fit_camera(points: np.ndarray, pixels: np.ndarray) -> MarkerFit:
+    """Fits (n, 3) world points to their (n, 2) pixels (column, row).
+
+    A pinhole gets polynomial corrections of rising degree for as long as they predict left-out markers better.
+    Terms that the markers cannot show, such as Z² on two planes, are left out whichever way the planes lie.
+    """
+    points, pixels = np.asarray(points, float), np.asarray(pixels, float)
+    _check_spread(points, pixels)
+    bounds = np.stack([points.min(0), points.max(0)], 1)
+    centre, scale = bounds.mean(1), np.ptp(bounds, axis=1) / 2
+    scaled = (points - centre) / scale
+    pinhole = matrix_camera(_projection_matrix(scaled, pixels), centre, scale)
+    design = np.stack(monomials(*scaled.T), 1) / (1 + scaled @ pinhole.denominator)[:, None]
+
+    best: MarkerFit | None = None
+    basis = np.eye(len(POWERS))[:, :4]
+    for degree, name in _MODELS.items():
+        if degree > 1:
+            basis = np.c_[basis, _visible_terms(design, basis, degree)]
+        if best and len(points) < _MARKERS_PER_TERM * basis.shape[1]:
+            break
+        orthonormal, triangle = np.linalg.qr(design @ basis)
+        numerator = basis @ np.linalg.solve(triangle, orthonormal.T @ pixels)
+        residuals = pixels - design @ numerator
+        leverage = (orthonormal**2).sum(1, keepdims=True)
+        held_out = float(np.sqrt(((residuals / np.maximum(1 - leverage, 1e-6)) ** 2).sum(1).mean()))
+        if best is None or (held_out < _WORTHWHILE * best.held_out_rms and best.held_out_rms > 1e-3):
+            best = MarkerFit(pinhole._replace(numerator=numerator), name, residuals, held_out, bounds)
+    assert best is not None
+    return best
+
+
+def _check_spread(points: np.ndarray, pixels: np.ndarray) -> None:
+    if len(points) < _FEWEST_MARKERS:
+        raise InputError(f"{len(points)} markers are too few: a camera needs at least {_FEWEST_MARKERS}")
+    if not (np.isfinite(points).all() and np.isfinite(pixels).all()):
+        raise InputError("the markers hold values that are not finite")
+    spread, axes = np.linalg.svd(points - points.mean(0), full_matrices=False)[1:]
+    depth = (points - points.mean(0)) @ axes[2]
+    off_plane = abs(depth - np.median(depth)) > np.ptp(depth) / 4
+    if spread[2] <= 2e-3 * spread[0] or off_plane.sum() < 2:
+        raise InputError("the markers lie in one plane, which cannot calibrate a volume: add a second depth")
+    extent = np.linalg.svd(pixels - pixels.mean(0), compute_uv=False)
+    if extent[1] <= 1e-3 * extent[0]:
+        raise InputError("the markers' pixels lie on one line: check which columns hold col and row")
+
+
+def _projection_matrix(scaled: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """The 3×4 direct linear transform, reweighted so that it minimises distances in pixels."""
+    middle, size = pixels.mean(0), pixels.std()
+    target = (pixels - middle) / size
+    affine = np.c_[scaled, np.ones(len(scaled))]
+    rows = np.concatenate([np.c_[np.kron(np.eye(2)[c], affine), -target[:, c, None] * scaled] for c in range(2)])
+    weight = np.ones(len(rows))
+    for _ in range(3):
+        solution = np.linalg.lstsq(rows * weight[:, None], target.T.ravel() * weight, rcond=None)[0]
+        weight = np.tile(1 / (1 + scaled @ solution[8:]), 2)
+    return np.array([[size, 0, middle[0]], [0, size, middle[1]], [0, 0, 1]]) @ np.append(solution, 1).reshape(3, 4)
+
+
+def _visible_terms(design: np.ndarray, known: np.ndarray, degree: int) -> np.ndarray:
+    """(terms, k) combinations of this degree's monomials that differ, on the markers, from the `known` ones."""
+    block = np.eye(len(POWERS))[:, degree == _DEGREES]
+    lower, _ = np.linalg.qr(design @ known)
+    fresh = design @ block
+    _, strength, combinations = np.linalg.svd(fresh - lower @ (lower.T @ fresh), full_matrices=False)
+    return block @ combinations[strength > 0.03 * strength[0]].T

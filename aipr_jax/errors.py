@@ -1,0 +1,9 @@
+"""The errors that users are meant to read."""
+
+
+class InputError(ValueError):
+    """A file or setting cannot be used. The message names it and the cause."""
+
+
+class ReconstructionError(InputError):
+    """The images are readable, but support no trustworthy reconstruction."""

@@ -1,0 +1,1 @@
+"""Grids, cameras, lines of sight and particles."""

@@ -1,0 +1,1 @@
+"""Filters and estimates on 2D images."""

@@ -1,0 +1,1 @@
+"""Volumetric PIV, from an experiment file to result files."""

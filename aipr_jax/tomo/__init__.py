@@ -1,0 +1,1 @@
+"""Reconstruction: projection, MLOS, MART, peaks and scores."""
