@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class ReconstructionError(InputError):
     """The images are readable, but support no trustworthy reconstruction."""
+
+
+class NoParticlesError(InputError):
+    """A frame shows no particles to measure a rig on."""

@@ -6,11 +6,12 @@ import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import POWERS, Camera, matrix_camera, monomials
+from aipr_jax.geometry.grid import box_lattice
 
 _DEGREES = np.array([sum(p) for p in POWERS])
 _MODELS = {1: "pinhole", 2: "pinhole + quadratic", 3: "pinhole + cubic", 4: "pinhole + quartic"}
 _FEWEST_MARKERS = 8
-_WORTHWHILE = 0.95  # a larger model must cut the held-out error by this factor
+_WORTHWHILE = 0.98  # a larger model must cut the expected error by this factor
 _MARKERS_PER_TERM = 2.5
 
 
@@ -28,11 +29,12 @@ class MarkerFit:
         return float(np.sqrt((self.residuals**2).sum(1).mean()))
 
 
-def fit_camera(points: np.ndarray, pixels: np.ndarray) -> MarkerFit:
+def fit_camera(points: np.ndarray, pixels: np.ndarray, volume: np.ndarray | None = None) -> MarkerFit:
     """Fits (n, 3) world points to their (n, 2) pixels (column, row).
 
     A pinhole gets polynomial corrections of rising degree for as long as they predict left-out markers better.
     Terms that the markers cannot show, such as Z² on two planes, are left out whichever way the planes lie.
+    Given the (3, 2) bounds of the `volume` in use, a model is also charged for how loosely the markers hold it there.
     """
     points, pixels = np.asarray(points, float), np.asarray(pixels, float)
     _check_spread(points, pixels)
@@ -40,9 +42,13 @@ def fit_camera(points: np.ndarray, pixels: np.ndarray) -> MarkerFit:
     centre, scale = bounds.mean(1), np.ptp(bounds, axis=1) / 2
     scaled = (points - centre) / scale
     pinhole = matrix_camera(_projection_matrix(scaled, pixels), centre, scale)
-    design = np.stack(monomials(*scaled.T), 1) / (1 + scaled @ pinhole.denominator)[:, None]
+    in_use = scaled if volume is None else (box_lattice(volume, 7) - centre) / scale
+    design, design_in_use = (
+        np.stack(monomials(*q.T), 1) / (1 + q @ pinhole.denominator)[:, None] for q in (scaled, in_use)
+    )
 
     best: MarkerFit | None = None
+    least_error = np.inf
     basis = np.eye(len(POWERS))[:, :4]
     for degree, name in _MODELS.items():
         if degree > 1:
@@ -54,8 +60,13 @@ def fit_camera(points: np.ndarray, pixels: np.ndarray) -> MarkerFit:
         residuals = pixels - design @ numerator
         leverage = (orthonormal**2).sum(1, keepdims=True)
         held_out = float(np.sqrt(((residuals / np.maximum(1 - leverage, 1e-6)) ** 2).sum(1).mean()))
-        if best is None or (held_out < _WORTHWHILE * best.held_out_rms and best.held_out_rms > 1e-3):
-            best = MarkerFit(pinhole._replace(numerator=numerator), name, residuals, held_out, bounds)
+        looseness = (np.linalg.solve(triangle.T, (design_in_use @ basis).T) ** 2).sum(0).mean()
+        error = held_out * np.sqrt(1 + max(looseness - leverage.mean(), 0))
+        if best is None or (error < _WORTHWHILE * least_error and least_error > 1e-3):
+            best, least_error = (
+                MarkerFit(pinhole._replace(numerator=numerator), name, residuals, held_out, bounds),
+                error,
+            )
     assert best is not None
     return best
 

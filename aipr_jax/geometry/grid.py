@@ -10,6 +10,11 @@ from numpy.typing import ArrayLike
 from aipr_jax.errors import InputError
 
 
+def box_lattice(bounds: np.ndarray, per_axis: int) -> np.ndarray:
+    """(per_axis³, 3) points, evenly spaced from face to face of (3, 2) bounds."""
+    return np.stack(np.meshgrid(*np.linspace(*bounds.T, per_axis).T), -1).reshape(-1, 3)
+
+
 @dataclass(frozen=True)
 class Grid:
     """Cubic voxels: `shape` is (z, y, x); `origin` is the (x, y, z) centre of the first one, in world units."""
@@ -47,7 +52,12 @@ class Grid:
     @property
     def bounds(self) -> np.ndarray:
         """(3, 2) outer faces along x, y, z, in world units."""
-        return self.to_world([[-0.5] * 3, self.counts - 0.5]).T
+        return self.to_world(self.voxel_bounds.T).T
+
+    @property
+    def voxel_bounds(self) -> np.ndarray:
+        """`bounds` as fractional voxel indices."""
+        return np.stack([np.full(3, -0.5), self.counts - 0.5], 1)
 
     def coordinates(self, axis: int) -> np.ndarray:
         """Voxel centres along world axis 0 (x), 1 (y) or 2 (z)."""
@@ -66,8 +76,8 @@ class Grid:
         return ((points >= self.bounds[:, 0]) & (points <= self.bounds[:, 1])).all(-1)
 
     def lattice(self, per_axis: int) -> np.ndarray:
-        """(per_axis³, 3) world points, evenly spaced from face to face."""
-        return np.stack(np.meshgrid(*np.linspace(*self.bounds.T, per_axis).T), -1).reshape(-1, 3)
+        """`box_lattice` of the outer faces."""
+        return box_lattice(self.bounds, per_axis)
 
     def widened(self, margins: ArrayLike) -> "Grid":
         """With (3, 2) more voxels below and above along x, y, z."""

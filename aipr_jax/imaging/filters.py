@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from aipr_jax.xla import materialise
@@ -41,3 +42,21 @@ def dilate(images: Array, reach: int = 1) -> Array:
 def erode(images: Array, reach: int = 1) -> Array:
     """The minimum within `reach` pixels."""
     return -dilate(-images, reach)
+
+
+def block_reduce(images: Array, block: int, combine: Callable[[Array, Array], Array], fill: float) -> Array:
+    """Combines each block × block square into one value; `fill` completes the squares at the far edges."""
+    spare = [(0, 0)] * (images.ndim - 2) + [(0, -side % block) for side in images.shape[-2:]]
+    padded = materialise(jnp.pad(images, spare, constant_values=fill))
+    rows = materialise(functools.reduce(combine, (padded[..., i::block, :] for i in range(block))))
+    return materialise(functools.reduce(combine, (rows[..., i::block] for i in range(block))))
+
+
+def enlarge(blocks: Array, block: int, shape: Sequence[int]) -> Array:
+    """Interpolates one value per block × block square linearly back to pixels, (..., *shape[-2:])."""
+    for axis in (-1, -2):
+        at = np.clip((np.arange(shape[axis]) + 0.5) / block - 0.5, 0, blocks.shape[axis] - 1)
+        before, after = (jnp.take(blocks, end(at).astype(np.int32), axis, mode="clip") for end in (np.floor, np.ceil))
+        fraction = (at % 1).astype(np.float32).reshape((-1,) + (1,) * (-1 - axis))
+        blocks = materialise(before + fraction * (after - before))
+    return blocks

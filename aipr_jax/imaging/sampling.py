@@ -31,7 +31,17 @@ def _interpolate(image: Array, column: Array, row: Array, *, cubic: bool) -> Arr
     corner = top * width + left
 
     def line(j: int) -> Array:
-        values = (flat.at[corner + j * width + i].get(mode="clip", wrap_negative_indices=False) for i in range(2 * reach))
+        values = (
+            flat.at[corner + j * width + i].get(mode="clip", wrap_negative_indices=False) for i in range(2 * reach)
+        )
         return sum((weight * value for weight, value in zip(by_column, values, strict=True)), jnp.float32(0))
 
     return sum((weight * line(j) for j, weight in enumerate(by_row)), jnp.float32(0))
+
+
+def nearest(image: Array, column: Array, row: Array) -> Array:
+    """The value of the closest pixel."""
+    rows, columns = image.shape
+    inside = (column > -0.5) & (column < columns - 0.5) & (row > -0.5) & (row < rows - 0.5)
+    index = (row + 0.5).astype(jnp.int32) * columns + (column + 0.5).astype(jnp.int32)
+    return jnp.where(inside, image.ravel().at[index].get(mode="clip", wrap_negative_indices=False), 0)

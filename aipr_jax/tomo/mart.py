@@ -96,7 +96,9 @@ def mlos(images: Array, projector: Projector, *, geometric_mean: bool = False) -
     `geometric_mean` first takes each image's root by the number of cameras, so the result scales like the images.
     """
     power = 1 / len(images) if geometric_mean else 1
-    slab = line_of_sight_product((projector.seen_by > 1).astype(jnp.float32), rays_of(images, projector), projector, power)
+    slab = line_of_sight_product(
+        (projector.seen_by > 1).astype(jnp.float32), rays_of(images, projector), projector, power
+    )
     return from_slab(slab, projector.sweeps[0].layout)
 
 
@@ -130,6 +132,13 @@ def sf_mart(
     return unit * finish(lax.fori_loop(0, iterations, iterate, start), projector)
 
 
-def mart(images: Array, projector: Projector, *, iterations: int = 10, relaxation: float = 1.0, storage: DTypeLike = jnp.float16) -> Array:
+def mart(
+    images: Array,
+    projector: Projector,
+    *,
+    iterations: int = 10,
+    relaxation: float = 1.0,
+    storage: DTypeLike = jnp.float16,
+) -> Array:
     """The multiplicative algebraic reconstruction technique: `sf_mart` without its filter."""
     return sf_mart(images, projector, iterations=iterations, smoothing=0.0, relaxation=relaxation, storage=storage)

@@ -12,7 +12,7 @@ from jax import Array
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
-from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.grid import Grid, box_lattice
 from aipr_jax.geometry.rays import across, depth_axes, intersect, pixels_per_unit
 from aipr_jax.imaging.sampling import bilinear
 from aipr_jax.tomo.sweep import BORDER, TERMS, Layout, from_slab, powers, spread, to_slab
@@ -101,7 +101,7 @@ def make_projector(
 def _plan_sweep(
     cameras: list[Camera], members: tuple[int, ...], grid: Grid, axis: int, valid: np.ndarray, lit: np.ndarray
 ) -> Sweep:
-    points = replace(grid, origin=(0, 0, 0), voxel_size=1).lattice(11)
+    points = box_lattice(grid.voxel_bounds, 11)
     start = points.copy()
     start[:, axis] = (grid.counts[axis] - 1) / 2
     crossings = [intersect(cameras[j], cameras[j].project(points), axis, start)[:, across(axis)] for j in members]
@@ -118,9 +118,13 @@ def _plan_sweep(
     in_slab, plane = points[:, across(axis)] + (0, BORDER), points[:, axis]
     ray_counts = (planes, ray_rows, ray_columns)
     to_voxels = [_fit_map(plane, ray, ray_counts, in_slab) for ray in rays]
-    layout = replace(layout, tile=min(
-        _longest_tile(mapping, plane, ray, ray_counts, j) for mapping, ray, j in zip(to_voxels, rays, members, strict=True)
-    ))
+    layout = replace(
+        layout,
+        tile=min(
+            _longest_tile(mapping, plane, ray, ray_counts, j)
+            for mapping, ray, j in zip(to_voxels, rays, members, strict=True)
+        ),
+    )
     slab_counts = (planes, layout.slab[1], layout.slab[2] * layout.tile)
     views = []
     for j, ray, first, inverse in zip(members, rays, firsts, to_voxels, strict=True):
@@ -153,7 +157,9 @@ def _fit_map(plane: np.ndarray, position: np.ndarray, counts: Sequence[int], tar
     return mapping.reshape(2, TERMS, TERMS, TERMS)
 
 
-def _longest_tile(to_voxels: np.ndarray, plane: np.ndarray, rays: np.ndarray, counts: Sequence[int], camera: int) -> int:
+def _longest_tile(
+    to_voxels: np.ndarray, plane: np.ndarray, rays: np.ndarray, counts: Sequence[int], camera: int
+) -> int:
     """The longest run over which three neighbours hold all of every output's weight."""
     (_, row_by_row), (column_by_column, row_by_column) = (
         to_voxels.reshape(2, -1) @ _design(plane, rays, counts, slope).T for slope in (1, 2)

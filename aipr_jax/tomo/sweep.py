@@ -96,7 +96,9 @@ def _blend(
         return values.astype(jnp.float32)
 
     def line(row: int) -> Array:
-        return by_column[0] * run(row * width) + by_column[1] * run(row * width + 1) + by_column[2] * run(row * width + 2)
+        return (
+            by_column[0] * run(row * width) + by_column[1] * run(row * width + 1) + by_column[2] * run(row * width + 2)
+        )
 
     return by_row[0] * line(0) + by_row[1] * line(1) + by_row[2] * line(2)
 

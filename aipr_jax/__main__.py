@@ -1,0 +1,4 @@
+from aipr_jax.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""The `aipr` command. Each subcommand parses, calls one library function and prints."""
+
+import sys
+from collections.abc import Sequence
+
+from aipr_jax.cli.commands import app
+from aipr_jax.cli.terminal import console, start_logging
+from aipr_jax.errors import InputError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    start_logging()
+    try:
+        app(arguments)
+    except (InputError, OSError, MemoryError) as error:
+        console.print(f"error: {error or 'out of memory'}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        console.print("interrupted; what was finished is kept, and the same command resumes")
+        sys.exit(130)

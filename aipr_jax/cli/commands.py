@@ -1,0 +1,95 @@
+"""The subcommands. They import the library when called, so that `--help` is quick."""
+
+import re
+from pathlib import Path
+
+from cyclopts import App
+
+from aipr_jax.cli.terminal import keep_compilations, progress_bar
+from aipr_jax.errors import InputError
+from aipr_jax.piv.settings import DEFAULT_METHOD, Method
+
+app = App(
+    name="aipr",
+    help="Volumetric PIV: from camera images to 3D particle fields.",
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+
+
+@app.command
+def demo(*, out: Path = Path("aipr-demo")) -> None:
+    """Reconstruct a small synthetic scene with each method; score and draw the results.
+
+    Args:
+        out: Folder for the picture, and for the scene as an example experiment.
+    """
+    keep_compilations()
+    from aipr_jax.piv.demo import PICTURE, DemoScore, run_demo
+
+    def show(score: DemoScore) -> None:
+        print(
+            f"{score.method:<10}{score.quality:7.3f}{score.found:8.1%}{score.ghosts:8.1%}{score.seconds:9.3f}",
+            flush=True,
+        )
+
+    print(f"{'method':<10}{'Q':>7}{'found':>8}{'ghosts':>8}{'seconds':>9}", flush=True)
+    run_demo(out, on_score=show)
+    print(
+        f"\nPicture: {out / PICTURE}\nNext: aipr reconstruct {out / 'scene' / 'experiment.toml'} --out {out / 'result'}"
+    )
+
+
+@app.command
+def reconstruct(
+    experiment: Path,
+    *,
+    out: Path,
+    method: Method = DEFAULT_METHOD,
+    iterations: int | None = None,
+    model: Path | None = None,
+    frames: str = ":",
+    volume: bool = True,
+    overwrite: bool = False,
+    check_cameras: bool = True,
+) -> None:
+    """Reconstruct the particles of an experiment, frame by frame. The same command resumes a stopped run.
+
+    Args:
+        experiment: The experiment file (TOML).
+        out: Folder for the results.
+        method: How to reconstruct.
+        iterations: Of mart and sf-mart; 10 if not given.
+        model: Weights from `aipr train`, for aipr and aipr-loop; the shipped ones if not given.
+        frames: Places in the sequence as A:B, counted from 0 and without B; or a single one.
+        volume: Write each frame's voxels as well as its particles.
+        overwrite: Replace all results that are in the folder.
+        check_cameras: Refuse cameras that disagree about where the particles are.
+    """
+    selection = _frame_slice(frames)
+    keep_compilations()
+    from aipr_jax.piv import pipeline
+
+    with progress_bar(method) as advance:
+        record = pipeline.reconstruct(
+            experiment,
+            out,
+            frames=selection,
+            overwrite=overwrite,
+            on_progress=advance,
+            method=method,
+            iterations=iterations,
+            model=model,
+            volume=volume,
+            check_cameras=check_cameras,
+        )
+    counts = [frame["particles"] for frame in record["frames"]]
+    print(f"{out}: {len(counts)} frame{'s' * (len(counts) != 1)}, {sum(counts) / len(counts):,.0f} particles per frame")
+
+
+def _frame_slice(text: str) -> slice:
+    if text.isdecimal():
+        return slice(int(text), int(text) + 1)
+    if not (ends := re.fullmatch(r"(\d*):(\d*)", text)):
+        raise InputError(f"--frames {text}: expected A:B, such as 0:100")
+    return slice(*(int(end) if end else None for end in ends.groups()))

@@ -1,0 +1,43 @@
+"""Messages, progress bars and the other settings that belong to a process and not to a library."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+from platformdirs import user_cache_path
+from rich.console import Console
+
+# Without markup, so that a file name with brackets prints as it is.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def start_logging() -> None:
+    logger = logging.getLogger("aipr_jax")
+    logger.handlers, logger.propagate = [_Printer()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file gets our one error
+
+
+def keep_compilations() -> None:
+    """Caches compiled code on disk, so that a second run starts at once. JAX's own setting takes precedence."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(user_cache_path("aipr_jax") / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[..., None]]:
+    """Yields a function of (done, total, note="")."""
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[note]}")
+    with Progress(*columns, console=console) as progress:
+        task = progress.add_task(label, visible=False, note="")
+        yield lambda done, total, note="": progress.update(task, completed=done, total=total, note=note, visible=True)

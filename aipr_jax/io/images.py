@@ -1,0 +1,122 @@
+"""Grey images from TIFF, PNG and BMP files, known by content and read one page at a time."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import tifffile
+from PIL import Image
+
+from aipr_jax.errors import InputError
+
+MAX_PIXELS = 2**27  # 134 megapixels
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+@dataclass(frozen=True)
+class Page:
+    """Where one image is stored."""
+
+    path: Path
+    index: int | None = None  # its place in a multi-frame file
+    offset: int | None = None  # of its TIFF directory, so that reading needs no walk through the pages before it
+
+    def __str__(self) -> str:
+        return str(self.path) if self.index is None else f"{self.path} (page {self.index})"
+
+
+@contextlib.contextmanager
+def _naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{source}: cannot read the image: {error.strerror or error}") from error
+    except Exception as error:  # each decoder has its own ways to fail on damaged bytes
+        raise InputError(f"{source}: the image is truncated or damaged ({error})") from error
+
+
+def _signature(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def list_pages(path: Path) -> list[Page]:
+    """Every frame of a file."""
+    with _naming(path):
+        if _signature(path) not in _TIFF:
+            return [Page(path)]
+        with tifffile.TiffFile(path) as tiff:
+            offsets = [page.offset for page in tiff.pages if not getattr(page, "is_reduced", False)]
+            if not offsets or _has_lost_pages(tiff):
+                raise InputError(f"{path}: the file is truncated after {len(offsets)} pages")
+            if len(offsets) > 1:
+                return [Page(path, index, offset) for index, offset in enumerate(offsets)]
+            # Large ImageJ stacks describe the first frame only, and store the rest right behind it.
+            series = tiff.series[0]
+            count = series.size // series.keyframe.size
+            return [Page(path, index) for index in range(count)] if count > 1 else [Page(path)]
+
+
+def _has_lost_pages(tiff: tifffile.TiffFile) -> bool:
+    """A whole file's chain of pages ends in a zero."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    return any(struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize)))
+
+
+def read_image(page: Page | Path | str) -> np.ndarray:
+    """(rows, columns) float32 counts, in stored pixel order and at full depth. Colour channels are averaged."""
+    page = page if isinstance(page, Page) else Page(Path(page))
+    with _naming(page):
+        signature = _signature(page.path)
+        if signature in _TIFF:
+            pixels = _read_tiff(page)
+        elif signature == b"\x89PNG" or signature.startswith(b"BM"):
+            with Image.open(page.path, formats=["PNG", "BMP"]) as image:
+                _check_size(page, image.width * image.height)
+                # Pillow would cut a 16-bit colour PNG to 8 bits.
+                png = image.format == "PNG"
+                pixels = imagecodecs.png_decode(page.path.read_bytes()) if png else np.asarray(image.convert("RGB"))
+        else:
+            raise InputError(f"{page}: " + ("not a TIFF, PNG or BMP image" if signature else "the file is empty"))
+    if pixels.ndim == 3:
+        pixels = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1].mean(-1)  # without alpha
+    if pixels.ndim != 2 or not pixels.size:
+        raise InputError(f"{page}: expected one image, but found an array of shape {pixels.shape}")
+    if not np.isfinite(pixels).all():
+        raise InputError(f"{page}: the image holds values that are not finite")
+    return pixels.astype(np.float32)
+
+
+def _check_size(page: Page, pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise InputError(f"{page}: an image of {pixels:,} pixels is past the limit of {MAX_PIXELS:,}")
+
+
+def _read_tiff(page: Page) -> np.ndarray:
+    with tifffile.TiffFile(page.path) as tiff:
+        stored = tiff.pages.first
+        if page.offset is not None:
+            tiff.filehandle.seek(page.offset)
+            stored = tifffile.TiffPage(tiff, index=page.index or 0)
+        _check_size(page, stored.imagewidth * stored.imagelength)
+        if max(map(sum, zip(stored.dataoffsets, stored.databytecounts, strict=True))) > tiff.filehandle.size:
+            raise InputError(f"{page}: the image is truncated")
+        if page.index is not None and page.offset is None:
+            pixels = np.array(tifffile.memmap(page.path, mode="r").reshape(-1, *stored.shape)[page.index])
+        else:
+            pixels = stored.asarray()
+        if stored.axes == "SYX":
+            if (pixels != pixels[0]).any():
+                raise InputError(f"{page}: its {len(pixels)} planes could be colours or frames; save grey pages")
+            return pixels[0]
+        if stored.photometric == tifffile.PHOTOMETRIC.PALETTE and stored.colormap is not None:
+            return np.moveaxis(stored.colormap[:, pixels], 0, -1)
+        if stored.photometric == tifffile.PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
+            return 2**stored.bitspersample - 1 - pixels
+        return pixels

@@ -1,0 +1,46 @@
+"""Trained weights and their description, in one safetensors file. Nothing in it is executable."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import replacing
+
+FORMAT_VERSION = 1
+
+
+def _digest(arrays: dict[str, np.ndarray], description: str) -> str:
+    digest = hashlib.sha256(description.encode())
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()
+
+
+def write_weights(path: Path, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **description})
+    with replacing(path) as partial:
+        partial.write_bytes(save(arrays, {"aipr_jax": text, "sha256": _digest(arrays, text)}))
+
+
+def read_weights(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such model file")
+    try:
+        with safe_open(path, "np") as file:
+            arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path}: the model file is damaged or of another kind ({error})") from error
+    if "aipr_jax" not in metadata:
+        raise InputError(f"{path}: this is not a model from `aipr train`")
+    if metadata.get("sha256") != _digest(arrays, metadata["aipr_jax"]):
+        raise InputError(f"{path}: the model file is damaged (its checksum does not match)")
+    description = json.loads(metadata["aipr_jax"])
+    if description.pop("format_version") > FORMAT_VERSION:
+        raise InputError(f"{path}: the model is from a newer aipr_jax; upgrade to read it")
+    return arrays, description

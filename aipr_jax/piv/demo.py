@@ -1,0 +1,56 @@
+"""A small synthetic scene, reconstructed by each method, scored and drawn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aipr_jax.errors import InputError
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.particles import render_volume
+from aipr_jax.piv.plots import draw_slices
+from aipr_jax.piv.reconstructor import prepare
+from aipr_jax.piv.scene_files import write_experiment
+from aipr_jax.piv.settings import Method
+from aipr_jax.synthetic.rigs import make_rig
+from aipr_jax.synthetic.scenes import Conditions, make_scene
+from aipr_jax.tomo.metrics import match_particles, quality
+
+PICTURE = "demo.png"
+_METHODS: tuple[Method, ...] = ("mlos", "sf-mart", "aipr", "aipr-loop", "fit")
+
+
+@dataclass(frozen=True)
+class DemoScore:
+    method: str
+    quality: float
+    found: float
+    ghosts: float
+    seconds: float  # compiled
+
+
+def run_demo(
+    out: Path | str, methods: Sequence[Method] = _METHODS, on_score: Callable[[DemoScore], None] = lambda score: None
+) -> list[DemoScore]:
+    """Writes `demo.png`, and the scene as an experiment that `reconstruct` can run, into `out`."""
+    out = Path(out)
+    if (out / "scene").exists() and not (out / "scene" / "truth_000000.csv").exists():
+        raise InputError(f"{out / 'scene'} exists and is not from an earlier demo: choose another --out")
+    grid = Grid.centred((48, 96, 120), 0.05)
+    cameras, image_shape = make_rig(grid, distance=3000)
+    scene = make_scene(cameras, grid, image_shape, Conditions(ppp=0.15))
+    write_experiment(out / "scene", [scene])
+    truth = render_volume(scene.particles, grid)
+    volumes, scores = {f"truth, {len(scene.particles):,} particles": truth}, []
+    for method in methods:
+        reconstructor = prepare(scene.images, cameras, grid, method=method)
+        reconstructor(scene.images)
+        result = reconstructor(scene.images)
+        assert result.volume is not None
+        matches = match_particles(result.particles.positions, scene.particles.positions, grid.voxel_size)
+        scores.append(
+            DemoScore(method, float(quality(result.volume, truth)), matches.found, matches.ghosts, result.seconds)
+        )
+        volumes[f"{method}, Q = {scores[-1].quality:.3f}"] = result.volume
+        on_score(scores[-1])
+    draw_slices(out / PICTURE, volumes, grid)
+    return scores

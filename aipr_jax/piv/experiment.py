@@ -1,0 +1,103 @@
+"""The experiment file."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
+
+from aipr_jax.errors import InputError
+from aipr_jax.io.text import read_text
+
+FORMAT_VERSION = 1
+_BACKSLASH_HINT = "write paths with / in place of \\"
+
+
+def _rising(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    if any(low >= high for low, high in zip(values[::2], values[1::2], strict=True)):
+        raise ValueError("each range must go from lower to higher")
+    return values
+
+
+def _portable(path: str) -> str:
+    if any(character < " " for character in path):  # "cam1\frames" holds a form feed
+        raise ValueError(_BACKSLASH_HINT)
+    return path.strip().replace("\\", "/")
+
+
+Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(_rising)]
+PathText = Annotated[str, Field(min_length=1), AfterValidator(_portable)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class CameraTable(_Table):
+    images: PathText
+    calibration: PathText
+    columns: str | None = None
+    crop: Rectangle | None = None
+    mask: PathText | None = None
+    exclude: tuple[Rectangle, ...] = ()
+
+
+class VolumeTable(_Table):
+    unit: Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
+    x: Range
+    y: Range
+    z: Range
+    voxel_size: PositiveFloat | None = None
+
+
+class TimingTable(_Table):
+    dt: PositiveFloat | None = None
+
+
+class ExperimentFile(_Table):
+    format_version: int = Field(1, ge=1, le=FORMAT_VERSION)
+    camera: list[CameraTable] = Field(min_length=2)
+    volume: VolumeTable
+    timing: TimingTable = TimingTable()
+
+
+_KEYS = sorted({key for table in (CameraTable, VolumeTable, TimingTable, ExperimentFile) for key in table.model_fields})
+
+
+def read_experiment_file(path: Path) -> ExperimentFile:
+    """Parses and checks the TOML. Keys may be in any letter case."""
+    try:
+        return ExperimentFile.model_validate(_lower_keys(tomllib.loads(read_text(path)), path))
+    except tomllib.TOMLDecodeError as error:
+        hint = f"; {_BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
+        raise InputError(f"{path}: not valid TOML: {error}{hint}") from error
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise InputError(f"{path}: {_explain(first)}") from error
+
+
+def _lower_keys(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return [_lower_keys(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    lowered = {key.lower(): _lower_keys(item, path) for key, item in value.items()}
+    if len(lowered) < len(value):
+        raise InputError(f"{path}: a key stands twice, in different letter case, among {', '.join(value)}")
+    return lowered
+
+
+def _explain(problem: Any) -> str:
+    *tables, key = (str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
+    where = f" in {' '.join(tables)}" if tables else ""
+    if problem["type"] == "extra_forbidden":
+        similar = [name for name in difflib.get_close_matches(key, _KEYS, 1) if name != key]
+        return f"unknown key {key!r}{where}" + (f"; did you mean {similar[0]!r}?" if similar else "")
+    if problem["type"] == "missing":
+        return f"{'value ' + key if key.isdigit() else repr(key)} is missing{where}"
+    if problem["loc"] == ("camera",):
+        return "there must be at least two [[camera]] blocks"
+    return f"{' '.join([*tables, key])} = {problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}"

@@ -1,0 +1,112 @@
+"""Each method behind one signature: a surveyed rig in, and out a function from a frame's counts to its result."""
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax import Array
+
+from aipr_jax.errors import InputError
+from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.particles import Particles
+from aipr_jax.imaging.levels import clean_images
+from aipr_jax.piv.settings import Settings
+from aipr_jax.piv.survey import Survey
+from aipr_jax.tomo.mart import mart, mlos, sf_mart
+from aipr_jax.tomo.peaks import find_particles
+from aipr_jax.tomo.projection import project
+from aipr_jax.tomo.projector import MAX_VOXELS, Projector, make_projector
+from aipr_jax.xla import WIDE_VECTORS
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_VOXEL = {"mlos": 11, "mart": 11, "sf-mart": 11, "aipr": 15, "aipr-loop": 30, "fit": 4}
+_SIDE_MARGIN = 0.25  # of the distance that a line of sight moves sideways; the rays' shares do the rest
+_NEGLIGIBLE_CROWDING = 0.02
+
+Solver = Callable[[Array, Projector, Any], Array]  # cleaned images, projector, weights -> volume
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    """One frame's result."""
+
+    particles: Particles  # those within the requested grid
+    volume: np.ndarray | None  # (z, y, x) on the requested grid
+    seconds: float  # from counts in memory to the finished reconstruction
+    # Computes the (cameras, rows, columns) images as the method saw them, and what the result leaves of them.
+    residual: Callable[[], tuple[np.ndarray, np.ndarray]]
+    report: dict[str, Any] = field(default_factory=dict)
+
+
+def check_memory(grid: Grid, settings: Settings) -> None:
+    """Refuses a grid that the method cannot hold."""
+    if settings.method == "fit" and not settings.volume:
+        return
+    needed = grid.voxels * _BYTES_PER_VOXEL[settings.method]
+    on_device = None if settings.method == "fit" else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    available = on_device or psutil.virtual_memory().available
+    if needed > available or grid.voxels > MAX_VOXELS:
+        raise InputError(
+            f"a volume of {' × '.join(map(str, grid.shape[::-1]))} voxels cannot fit in memory: {settings.method} needs "
+            f"{needed / 1e9:.3g} GB of {available / 1e9:.3g} GB available, and the limit is {MAX_VOXELS:,} voxels. "
+            "Use smaller bounds, a larger voxel_size, or --method fit --no-volume"
+        )
+
+
+def _solver(settings: Settings, survey: Survey) -> tuple[Solver, Any]:
+    if settings.method == "mlos":
+        return lambda images, projector, _: mlos(images, projector), None
+    if settings.method in ("mart", "sf-mart"):
+        iterate = mart if settings.method == "mart" else sf_mart
+        return lambda images, projector, count: iterate(images, projector, iterations=count), settings.iterations or 10
+    from aipr_jax.piv import networks  # only these methods need Flax
+
+    return networks.solver(settings, survey)
+
+
+def volume_method(
+    cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings
+) -> Callable[[np.ndarray], Reconstruction]:
+    """The methods that reconstruct voxels, and find the particles in those."""
+    # MLOS looks at each voxel alone. MART must put a ray's light somewhere, so it needs the outside as well.
+    widens = settings.method not in ("mlos", "aipr") and survey.crowding > _NEGLIGIBLE_CROWDING
+    working = grid.widened(survey.margins(_SIDE_MARGIN) * widens)
+    if working != grid:
+        log.info("particles go on outside the volume: working on %s voxels (z, y, x)", working.shape)
+    check_memory(working, settings)
+    solve, weights = _solver(settings, survey)
+    projector = make_projector(cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens)
+    solve = jax.jit(solve, compiler_options=WIDE_VECTORS)
+    # MLOS goes with a particle's brightness to the power of the number of cameras.
+    threshold = 0.3 ** (len(cameras) / 2 if settings.method == "mlos" else 1)
+
+    def reconstruct(images: np.ndarray) -> Reconstruction:
+        started = time.perf_counter()
+        cleaned = clean_images(images, survey.valid, survey.levels)
+        on_device = solve(cleaned, projector, weights).block_until_ready()
+        seconds = time.perf_counter() - started
+        volume = np.asarray(on_device)
+        particles = find_particles(volume, working, threshold=threshold)
+        return Reconstruction(
+            particles[grid.contains(particles.positions)],
+            volume[working.slices_of(grid)] if settings.volume else None,
+            seconds,
+            functools.partial(_reprojection_residual, cleaned, on_device, projector),
+        )
+
+    return reconstruct
+
+
+def _reprojection_residual(images: Array, volume: Array, projector: Projector) -> tuple[np.ndarray, np.ndarray]:
+    """Volumes have no absolute scale, so each reprojection is first scaled to fit its image."""
+    measured, drawn = np.asarray(images), np.asarray(project(volume, projector))
+    gain = (measured * drawn).sum((1, 2)) / np.maximum((drawn**2).sum((1, 2)), 1e-30)
+    return measured, measured - gain[:, None, None] * drawn

@@ -1,0 +1,80 @@
+"""From arrays to a reconstruction: camera counts in, particles and a volume out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from aipr_jax.errors import InputError
+from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.piv.methods import Reconstruction, check_memory, volume_method
+from aipr_jax.piv.settings import Settings
+from aipr_jax.piv.survey import Survey, check_agreement, check_coverage, survey_rig
+
+
+@dataclass(frozen=True)
+class Reconstructor:
+    """A method set up for one rig. Call it with each frame's (cameras, rows, columns) counts."""
+
+    survey: Survey
+    method: Callable[[np.ndarray], Reconstruction]
+
+    def __call__(self, images: np.ndarray) -> Reconstruction:
+        images = _as_counts(images, self.survey.valid.shape)
+        spots = np.asarray(_count_spots(images, self.survey.valid, self.survey.levels))
+        if spots.min() < 0.02 * np.median(spots[spots > spots.min()] if np.ptp(spots) else 0) - 0.2:
+            raise InputError(
+                f"the image of camera {spots.argmin() + 1} is blank: it shows {spots.min()} particles, and another {spots.max()}"
+            )
+        return self.method(images)
+
+
+@jax.jit
+def _count_spots(images: Array, valid: Array, levels: Levels) -> Array:
+    return spot_mask(remove_background(images, valid, levels.noise), levels.noise).sum((1, 2))
+
+
+def _as_counts(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    images = np.asarray(images, np.float32)
+    if images.shape != tuple(shape):
+        raise InputError(f"expected images of shape {tuple(shape)} (cameras, rows, columns), not {images.shape}")
+    if not np.isfinite(images).all():
+        raise InputError("the images hold values that are not finite; mask such pixels with `valid` and set them to 0")
+    return images
+
+
+def prepare(
+    images: np.ndarray, cameras: Sequence[Camera], grid: Grid, *, valid: np.ndarray | None = None, **settings: Any
+) -> Reconstructor:
+    """Sets a method up for a rig, measuring all that it needs on one typical frame.
+
+    Args:
+        images: (cameras, rows, columns) raw counts.
+        cameras: two or more.
+        grid: the voxels wanted.
+        valid: a mask shaped like the images, true on the pixels to use.
+        settings: the fields of `Settings`: method, iterations, model, volume, check_cameras.
+    """
+    chosen = Settings(**settings)
+    if len(cameras) < 2 or np.ndim(images) != 3:
+        raise InputError(
+            f"expected two or more cameras with a 2D image each, not {len(cameras)} and {np.shape(images)}"
+        )
+    images = _as_counts(images, (len(cameras), *np.shape(images)[1:]))
+    valid = np.broadcast_to(True if valid is None else np.asarray(valid, bool), images.shape)
+    check_memory(grid, chosen)
+    check_coverage(cameras, grid, valid)
+    survey = survey_rig(images, cameras, grid, valid)
+    if chosen.check_cameras:
+        check_agreement(survey.agreement)
+    return Reconstructor(survey, volume_method(cameras, grid, survey, chosen))
+
+
+def reconstruct_images(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, **options: Any) -> Reconstruction:
+    """One frame, with the arguments of `prepare`. For several frames, `prepare` once and call the result."""
+    return prepare(images, cameras, grid, **options)(images)

@@ -1,0 +1,149 @@
+"""An experiment file with everything that it points to: cameras, grid, masks and frames."""
+
+import collections
+import contextlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from aipr_jax.calibration.markers import MarkerFit, fit_camera
+from aipr_jax.errors import InputError
+from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.rays import pixels_per_unit
+from aipr_jax.io.images import Page, read_image
+from aipr_jax.io.markers import read_markers
+from aipr_jax.io.sequences import find_frames, match_frames
+from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, read_experiment_file
+
+log = logging.getLogger(__name__)
+
+_WORST_MARKER_RMS = 5.0  # pixels
+
+
+@dataclass(frozen=True)
+class Experiment:
+    path: Path
+    file: ExperimentFile
+    fits: tuple[MarkerFit, ...]
+    grid: Grid
+    frames: list[tuple[Page, ...]]  # per instant, one page per camera
+    sensor_shapes: tuple[tuple[int, ...], ...]  # per camera, (rows, columns) before cropping
+    valid: np.ndarray  # (cameras, rows, columns): false on masked pixels, and on the padding of smaller images
+
+    @property
+    def cameras(self) -> list[Camera]:
+        return [fit.camera for fit in self.fits]
+
+    def read_frame(self, index: int) -> np.ndarray:
+        """(cameras, rows, columns) float32 counts, cropped, and padded at the far edges to one size."""
+        pages = self.frames[index]
+        whole = {page: read_image(page) for page in dict.fromkeys(pages)}  # a splitter's views share a file
+        images = np.zeros(self.valid.shape, np.float32)
+        for j, (page, table, shape) in enumerate(zip(pages, self.file.camera, self.sensor_shapes, strict=True)):
+            if whole[page].shape != shape:
+                raise InputError(
+                    f"{page}: the image is {_size(whole[page].shape)}, but this camera's are {_size(shape)}"
+                )
+            view = _crop(whole[page], table)
+            images[j, : len(view), : view.shape[1]] = view
+            if np.ptp(images[j][self.valid[j]]) == 0:
+                raise InputError(f"{page}: the image of camera {j + 1} is blank")
+        return images
+
+
+def load_experiment(path: Path | str) -> Experiment:
+    """Reads an experiment file, fits its cameras and finds its frames. Images are read when asked for."""
+    path = Path(path)
+    file = read_experiment_file(path)
+    fits = tuple(_calibrate(path.parent / table.calibration, table, file.volume) for table in file.camera)
+    frames = match_frames([find_frames(path.parent, table.images) for table in file.camera])
+    sources = [(page, table.crop) for page, table in zip(frames[0], file.camera, strict=True)]
+    for j, source in enumerate(sources):
+        if source in sources[:j]:
+            raise InputError(f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images")
+    shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(fits)))
+    masks = [_usable_pixels(path, j, table, shapes[j]) for j, table in enumerate(file.camera)]
+    valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
+    for j, mask in enumerate(masks):
+        valid[j, : len(mask), : mask.shape[1]] = mask
+    return Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid)
+
+
+def _size(shape: tuple[int, ...]) -> str:
+    return f"{shape[0]} rows × {shape[1]} columns"
+
+
+def _crop(image: np.ndarray, table: CameraTable) -> np.ndarray:
+    return image[slice(*table.crop[:2]), slice(*table.crop[2:])] if table.crop else image
+
+
+def _calibrate(path: Path, table: CameraTable, volume: VolumeTable) -> MarkerFit:
+    markers = read_markers(path, columns=table.columns, unit=volume.unit)
+    try:
+        fit = fit_camera(markers.points, markers.pixels, np.array([volume.x, volume.y, volume.z]))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    if not fit.rms <= _WORST_MARKER_RMS:
+        worst = np.linalg.norm(fit.residuals, axis=1).argmax()
+        raise InputError(
+            f"{path}: no camera fits these markers ({fit.rms:.3g} pixels rms, worst at {markers.points[worst].tolist()}); "
+            "check the order of the columns, and for misplaced markers"
+        )
+    log.info("%s: %s from %d markers, residual %.3f pixels rms", path.name, fit.model, len(markers.points), fit.rms)
+    return fit
+
+
+def _usual_shape(pages: list[Page]) -> tuple[int, ...]:
+    """The commonest size among the first readable frames, so that an odd first frame takes the blame itself."""
+    shapes: list[tuple[int, ...]] = []
+    for page in pages[:20]:
+        with contextlib.suppress(InputError):
+            shapes.append(read_image(page).shape)
+        if len(shapes) == 3:
+            break
+    return collections.Counter(shapes).most_common(1)[0][0] if shapes else read_image(pages[0]).shape
+
+
+def _usable_pixels(path: Path, j: int, table: CameraTable, shape: tuple[int, ...]) -> np.ndarray:
+    if table.crop and (table.crop[1] > shape[0] or table.crop[3] > shape[1]):
+        raise InputError(f"{path}: the crop {list(table.crop)} of camera {j + 1} leaves its image of {_size(shape)}")
+    usable = _crop(np.ones(shape, bool), table)
+    if table.mask:
+        mask = read_image(path.parent / table.mask)
+        if mask.shape not in (shape, usable.shape):
+            raise InputError(
+                f"{path.parent / table.mask}: the mask is {_size(mask.shape)}, but the image {_size(shape)}"
+            )
+        usable = (_crop(mask, table) if mask.shape == shape else mask) > mask.max() / 2
+    for top, bottom, left, right in table.exclude:
+        if top >= len(usable) or left >= usable.shape[1]:
+            raise InputError(
+                f"{path}: exclude {[top, bottom, left, right]} of camera {j + 1} misses its view of "
+                f"{_size(usable.shape)}; it counts from the crop's corner"
+            )
+        usable[top:bottom, left:right] = False
+    if not usable.any():
+        raise InputError(f"{path}: camera {j + 1} is masked entirely; a mask is white where pixels are to be used")
+    return usable
+
+
+def _make_grid(path: Path, file: ExperimentFile, fits: tuple[MarkerFit, ...]) -> Grid:
+    volume = file.volume
+    pixel = 1 / np.median([pixels_per_unit(fit.camera, fit.bounds.mean(1)) for fit in fits])
+    try:
+        grid = Grid.from_bounds(volume.x, volume.y, volume.z, volume.voxel_size or float(f"{pixel:.3g}"))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    covered = np.stack([np.max([f.bounds[:, 0] for f in fits], 0), np.min([f.bounds[:, 1] for f in fits], 0)], 1)
+    for name, (low, high), (lowest, highest) in zip("xyz", grid.bounds, covered, strict=True):
+        if max(lowest - low, high - highest) > 0.15 * (highest - lowest):
+            log.warning(
+                "the volume leaves the markers' range, %s = %.4g to %.4g: the cameras are extrapolated",
+                name,
+                lowest,
+                highest,
+            )
+    return grid

@@ -1,0 +1,59 @@
+"""Particles from a reconstructed volume."""
+
+import itertools
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.particles import Particles
+
+_NEIGHBOURS = sorted(itertools.product((-1, 0, 1), repeat=3), key=lambda step: np.abs(step).sum())[1:]
+
+
+def find_particles(volume: np.ndarray, grid: Grid, *, threshold: float = 0.3, separation: float = 2.0) -> Particles:
+    """Local maxima of a (z, y, x) volume, placed within their voxel by a three-point Gaussian fit along each axis.
+
+    Args:
+        volume: intensities on `grid`. Its outermost voxels are not searched.
+        grid: gives the positions their world units.
+        threshold: the dimmest peak kept, as a fraction of the typical one: the median, weighted by intensity squared.
+        separation: voxels within which only the brightest peak is kept.
+    """
+    volume = np.asarray(volume)
+    flat, (_, rows, columns) = volume.ravel(), volume.shape
+    strides = np.array([1, columns, rows * columns])
+    floor = 0.003 * volume.max(initial=0)
+    index = np.concatenate([np.zeros(0, int), *(_plane_peaks(volume, z, floor) for z in range(1, len(volume) - 1))])
+    for step in np.array(_NEIGHBOURS[6:]) @ strides:
+        index = index[flat[index] >= flat[index + step]]
+    if not len(index):
+        return Particles(np.zeros((0, 3)), np.zeros(0))
+
+    middle = flat[index].astype(float)[:, None]
+    before, after = (np.log(np.maximum(flat[index[:, None] + side * strides] / middle, 1e-3)) for side in (-1, 1))
+    offset = (before - after) / np.minimum(2 * (before + after), -1e-12)
+    height = middle[:, 0] * np.exp((offset * (after - before) / 4).sum(1).clip(0, 0.7))
+    voxels = np.stack(np.unravel_index(index, volume.shape)[::-1], 1) + offset
+
+    capped = np.minimum(height, np.sort(height)[-min(5, len(height))])  # a glint or two must not set the scale
+    keep = height >= threshold * np.quantile(capped, 0.5, weights=capped**2, method="inverted_cdf")
+    voxels, height = voxels[keep], height[keep]
+    first, second = KDTree(voxels).query_pairs(separation, output_type="ndarray").T
+    dimmer = np.where(height[first] < height[second], first, second)
+    return Particles(grid.to_world(np.delete(voxels, dimmer, 0)), np.delete(height, dimmer))
+
+
+def _plane_peaks(volume: np.ndarray, z: int, floor: float) -> np.ndarray:
+    """Flat indices of the voxels in one plane that stand above `floor` and their six nearest neighbours."""
+    plane = volume[z]
+    inner = plane[1:-1, 1:-1]
+    peak = (inner > floor) & (inner > volume[z - 1, 1:-1, 1:-1]) & (inner >= volume[z + 1, 1:-1, 1:-1])
+    peak &= (
+        (inner > plane[:-2, 1:-1])
+        & (inner >= plane[2:, 1:-1])
+        & (inner > plane[1:-1, :-2])
+        & (inner >= plane[1:-1, 2:])
+    )
+    y, x = np.divmod(np.flatnonzero(peak), inner.shape[1])
+    return z * plane.size + (y + 1) * plane.shape[1] + x + 1

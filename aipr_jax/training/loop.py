@@ -1,0 +1,94 @@
+"""The training loop: steps, validation and Orbax checkpoints, resumable on any number of devices."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+from aipr_jax.errors import InputError
+from aipr_jax.training.step import Loss, TrainState, Tree, data_mesh, make_step, replicate, shard_batch
+
+FORMAT_VERSION = 1
+History = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What to train."""
+
+    loss: Loss
+    optimiser: optax.GradientTransformation
+    batch: Callable[[int], Tree]  # the whole batch of a step, the same whenever and wherever it is asked for
+    validate: Callable[[Tree, Tree], Mapping[str, float]]  # params, statistics -> scores
+    settings: Mapping[str, Any]  # JSON values that a checkpoint must share to be resumed
+
+
+def train(
+    task: Task,
+    params: Tree,
+    statistics: Tree,
+    folder: Path,
+    *,
+    steps: int,
+    checkpoint_every: int,
+    seed: int = 0,
+    on_progress: Callable[[int, History], None] = lambda step, history: None,
+) -> tuple[TrainState, History]:
+    """Trains up to `steps`, from the newest checkpoint in `folder` if there is one.
+
+    Returns the state, on the host, and one row of step, seconds, mean loss and scores per checkpoint.
+    """
+    mesh = data_mesh()
+    state = replicate(TrainState(np.int32(0), params, statistics, task.optimiser.init(params)), mesh)
+    record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "settings": task.settings, "history": []}))
+    advance = make_step(task.loss, task.optimiser, mesh, seed)
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
+    with ocp.CheckpointManager(folder.resolve(), options=options) as manager:
+        if manager.latest_step() is not None:
+            state, record = _resume(manager, state, record["settings"], folder)
+        history, losses = record["history"], []
+        started = time.perf_counter() - (history[-1]["seconds"] if history else 0)
+        for step in range(int(state.step) + 1, steps + 1):
+            state, loss = advance(state, shard_batch(task.batch(step - 1), mesh))
+            losses.append(loss)
+            if step % checkpoint_every == 0 or step == steps:
+                mean_loss, losses = float(np.mean(jax.device_get(losses))), []
+                if not np.isfinite(mean_loss):
+                    raise InputError(f"{folder}: training diverged before step {step}; lower the learning rate")
+                scores = task.validate(*jax.device_get((state.params, state.statistics)))
+                history.append({"step": step, "seconds": time.perf_counter() - started, "loss": mean_loss, **scores})
+                saving = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
+                if not manager.save(step, args=saving):
+                    raise OSError(f"{folder}: the checkpoint of step {step} was not saved")
+            on_progress(step, history)
+    return jax.device_get(state), history
+
+
+def _resume(
+    manager: ocp.CheckpointManager, fresh: TrainState, settings: Mapping[str, Any], folder: Path
+) -> tuple[TrainState, dict[str, Any]]:
+    def restore(**item: Any) -> Any:
+        try:
+            return manager.restore(manager.latest_step(), args=ocp.args.Composite(**item))
+        except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
+            raise InputError(
+                f"{folder}: checkpoint {manager.latest_step()} is damaged ({str(error)[:200]}); "
+                "delete it to resume from the one before"
+            ) from error
+
+    record = restore(record=ocp.args.JsonRestore()).record
+    if record["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder}: the checkpoints are from a newer aipr_jax; upgrade to resume them")
+    if changed := [name for name in settings if settings[name] != record["settings"].get(name)]:
+        raise InputError(
+            f"{folder} holds a run with another {', '.join(changed)}: repeat its settings or use a new folder"
+        )
+    target = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), fresh)
+    return restore(state=ocp.args.StandardRestore(target)).state, record
