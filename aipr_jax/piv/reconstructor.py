@@ -12,6 +12,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.piv.fit_method import fit_method
 from aipr_jax.piv.methods import Reconstruction, check_memory, volume_method
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey, check_agreement, check_coverage, survey_rig
@@ -72,7 +73,8 @@ def prepare(
     survey = survey_rig(images, cameras, grid, valid)
     if chosen.check_cameras:
         check_agreement(survey.agreement)
-    return Reconstructor(survey, volume_method(cameras, grid, survey, chosen))
+    method = fit_method if chosen.method == "fit" else volume_method
+    return Reconstructor(survey, method(cameras, grid, survey, chosen))
 
 
 def reconstruct_images(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, **options: Any) -> Reconstruction:

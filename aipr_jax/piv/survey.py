@@ -15,7 +15,8 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, sees
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
 from aipr_jax.imaging.filters import block_reduce
-from aipr_jax.imaging.levels import Levels, clean_images, measure_levels, spot_mask
+from aipr_jax.imaging.levels import Levels, clean_images, measure_levels, remove_background, spot_mask
+from aipr_jax.imaging.spot_statistics import SpotStatistics, measure_spots
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ _TOLERATED_OFFSET = 1.0  # pixels
 @dataclass(frozen=True)
 class Survey:
     valid: np.ndarray  # (cameras, rows, columns)
+    on_volume: np.ndarray  # the valid pixels that look through the grid
     levels: Levels
+    spots: SpotStatistics
     agreement: list[PairAgreement]
     lit_depth: np.ndarray  # (3, 2) voxels of particles beyond the faces that cameras look through
     lit_sides: np.ndarray  # (3, 2) whether particles go on beyond the other faces
@@ -89,6 +92,8 @@ def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid:
         raise NoParticlesError(
             f"the image of camera {levels.peak.argmin() + 1} is blank: it shows no particles in the volume"
         )
+    signal = np.asarray(remove_background(images, valid, levels.noise)) / levels.peak[:, None, None]
+    statistics = measure_spots(signal, levels.noise / levels.peak, on_volume)
     cleaned = clean_images(images, valid, levels)
     bright = np.asarray(spot_mask(cleaned, levels.noise / levels.peak)) & on_volume & (np.asarray(cleaned) > 0.4)
     spots, details = [np.argwhere(mask)[:, ::-1] for mask in bright], np.asarray(detail(cleaned))
@@ -111,7 +116,7 @@ def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid:
     filled = np.sort([(image[mask] > 0).mean() for image, mask in zip(np.asarray(cleaned), on_volume, strict=True)])
     crowding = float(min(1, filled[1:].prod() * grid.counts[axes].max()))
     agreement = measure_agreement(details, spots, cameras, grid.widened(lit_depth))
-    return Survey(valid, levels, agreement, lit_depth, lit_sides, travel.max(0), crowding)
+    return Survey(valid, on_volume, levels, statistics, agreement, lit_depth, lit_sides, travel.max(0), crowding)
 
 
 def check_agreement(pairs: Sequence[PairAgreement]) -> None:

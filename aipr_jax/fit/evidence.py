@@ -1,0 +1,81 @@
+"""How far each fitted particle, and the fit as a whole, can be believed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aipr_jax.fit.model import Optics
+from aipr_jax.fit.rig import FitRig
+from aipr_jax.fit.state import State
+
+_DIMMEST = 0.06  # of a typical particle
+_LEAST_INDEPENDENCE = 0.915
+_MOST_UNEXPLAINED = 0.7
+_MOST_CROWDED_ERROR = 0.0025  # model error × load²: the more crowded, the more ghosts a small error hides
+
+
+def model_error(state: State, rig: FitRig) -> float:
+    """The rms residual that noise does not account for, as a share of the light."""
+    return float(np.sqrt(max(state.misfit - np.mean(rig.noise**2), 0) / max(state.light, 1e-12)))
+
+
+def survivors(state: State, rig: FitRig, strictness: float) -> np.ndarray:
+    """(n,) which particles stand clear of the noise and, where others overlap them, reach `strictness` in brightness."""
+    seen = state.seen
+    noise = 1 / np.sqrt((seen / rig.brightness_noise[:, None] ** 2).sum(0, dtype=np.float32) + 1e-12)
+    others = (np.minimum(state.others, 1) * seen).sum(0) / np.maximum(seen.sum(0), 1)
+    # A sparse scene has far more empty places at which noise can pass for a particle.
+    clear = np.maximum((4 + 3 * rig.sparseness) * noise, _DIMMEST)
+    return state.swarm.brightness > np.maximum(clear, strictness * np.minimum(1, 1.5 * others))
+
+
+def needed_by_every_camera(state: State, rig: FitRig) -> np.ndarray:
+    """(n,) which particles each camera that sees them asks for, clearly and at a like brightness."""
+    noise, doubt = rig.brightness_noise[:, None], model_error(state, rig) * state.others
+    clear = state.wanted > (2 + rig.sparseness) * noise
+    alike = state.wanted + noise > 0.45 * state.swarm.brightness
+    significant = state.swarm.brightness * np.sqrt((state.seen / (noise**2 + doubt**2)).mean(0)) > 4
+    return ((clear & alike) | (state.fitted.links.visible < 0.9)).all(0) & (significant | ~state.well_seen)
+
+
+def uncertainty(state: State, optics: Optics, rig: FitRig) -> np.ndarray:
+    """(n, 3) standard deviation of the positions, in the fit's units.
+
+    The pixels' error is carried through the fit of a lone particle, then raised for the neighbours that it overlaps.
+    """
+    links, seen = state.fitted.links, state.seen
+    views = np.maximum(seen.sum(0), 1)
+    others = (state.others * seen).sum(0) / views
+    light = np.minimum(state.swarm.brightness + others, rig.ceiling)
+    noise = min(np.mean(rig.noise**2), 2 * state.misfit)
+    pixel_variance = noise + (model_error(state, rig) * light) ** 2 / 2
+    kept = (state.stiffness.shift / (np.pi / 2 * state.sigma.prod(0))).mean((0, 1))  # what sharpening leaves of a spot
+    crowding = 1 + 1.5 * rig.load / 0.1 * others
+    alone = np.einsum("iin->in", links.compliance) * kept / np.minimum(state.swarm.brightness, 2 * rig.ceiling) ** 2
+    slip = (optics.slip_spread**2 - rig.slip_range[0] ** 2 * 0) * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
+    return np.sqrt(1.2 * pixel_variance * crowding * alone + slip).T
+
+
+@dataclass(frozen=True)
+class Verdict:
+    unexplained: float  # `model_error`
+    independence: float  # `State.independence`, before the last pruning could flatter it
+    load: float
+
+    @property
+    def matched(self) -> bool:
+        """Whether particles that all cameras agree on explain most of the light."""
+        return self.unexplained < _MOST_UNEXPLAINED
+
+    @property
+    def resolved(self) -> bool:
+        """Whether the particles are real ones, and not ghosts that add up to the same images."""
+        return (
+            self.matched
+            and self.independence > _LEAST_INDEPENDENCE
+            and self.unexplained * self.load**2 < _MOST_CROWDED_ERROR
+        )
+
+
+def judge(state: State, rig: FitRig, independence: float) -> Verdict:
+    return Verdict(model_error(state, rig), independence, rig.load)

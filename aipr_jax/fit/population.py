@@ -1,0 +1,83 @@
+"""Adds and merges particles. The number of them changes here, so this runs on the host."""
+
+import jax
+import numpy as np
+from jax import Array
+from scipy.spatial import KDTree
+
+from aipr_jax.fit.model import Frame, Optics, Swarm
+from aipr_jax.fit.rig import FitRig
+from aipr_jax.fit.search import find_clues, follow
+from aipr_jax.geometry.sightlines import CHUNK
+from aipr_jax.xla import WIDE_VECTORS
+
+_find_clues = jax.jit(find_clues, compiler_options=WIDE_VECTORS)
+_follow = jax.jit(follow, static_argnames="segments", compiler_options=WIDE_VECTORS)
+
+_SEED_LEVEL = 0.4  # of the residual's rms: lower peaks are not followed
+_FIRST_BRIGHTNESS = 0.15  # of a new particle's score, as most of them will prove wrong
+_UNSEEN_SHARE = 0.4  # of a seed's brightness, which stands in for a camera that does not see a place
+
+
+def propose(residual: Array, frame: Frame, optics: Optics, rig: FitRig, lit: np.ndarray, per_line: int, most: int) -> Swarm:
+    """Up to `most` dim new particles: the best `per_line` places on the line of sight of each peak in the residual."""
+    clues = _find_clues(residual, frame, optics)
+    brightness, peaks = np.asarray(clues.brightness), np.asarray(clues.peaks)
+    level = float(np.sqrt(np.mean(brightness[:, ::3][lit[:, ::3]] ** 2)))
+    # Among sparse particles, a peak that noise could make is not worth following. A crowded fit has absorbed the noise.
+    floors = np.maximum(2.5 * rig.sparseness * rig.brightness_noise, max(0.03 * rig.sparseness + 0.004, _SEED_LEVEL * min(level, 0.4)))
+    results = []
+    for j, floor in enumerate(floors):
+        seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor)) - np.float32([[frame.window]] * 2 + [[0]])
+        seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % CHUNK)), constant_values=np.nan)
+        for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0):
+            results.append(_follow(chunk[:2], chunk[2], j, clues.finer, frame, _UNSEEN_SHARE, rig.segments))
+    found = np.concatenate([np.zeros((4, 0), np.float32), *(_best(*r, per_line, 0.85 * floors.mean()) for r in results)], 1)
+    found = found[:, np.argsort(-found[3])]
+    cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
+    _, first = np.unique(cells[0] + (cells[1] << 20) + (cells[2] << 40), return_index=True)
+    found = found[:, np.sort(first)[:most]]
+    return Swarm.plain(found[:3], _FIRST_BRIGHTNESS * found[3], len(floors))
+
+
+def _refined_peaks(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """(3, n) column, row and height, from a parabola along each axis."""
+    flat, width, index = image.ravel(), image.shape[1], np.flatnonzero(mask)
+    height = flat[index]
+    row, column = np.divmod(index, width)
+    before, after = (flat[index + side * np.array([[1], [width]])] for side in (-1, 1))
+    offset = (before - after) / np.minimum(2 * (before + after - 2 * height), -1e-9)
+    return np.array([column + offset[0], row + offset[1], height], np.float32)
+
+
+def _best(scores: Array, along: Array, ends: Array, per_line: int, floor: float) -> np.ndarray:
+    """(4, n) position and score."""
+    score, (near, far) = np.array(scores), np.asarray(ends)
+    lines, found = np.arange(score.shape[1]), []
+    for _ in range(min(per_line, len(score))):
+        best = score.argmax(0), lines
+        found.append(np.vstack([near + (far - near) * np.asarray(along)[best], score[best]])[:, score[best] > floor])
+        score[best] = 0
+    return np.concatenate(found, 1)
+
+
+def in_memory_order(swarm: Swarm, rig: FitRig) -> Swarm:
+    """Sorted so that successive particles draw on nearby pixels."""
+    strip = (swarm.position[1] - rig.box[1, 0]) // 16 * 16 + (swarm.position[0] - rig.box[0, 0]) * 16 / np.ptp(rig.box[0])
+    return swarm.take(np.argsort(strip.astype(np.uint16), kind="stable"))
+
+
+def merge(swarm: Swarm, rig: FitRig) -> Swarm:
+    """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once."""
+    tree = KDTree((rig.metric @ swarm.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
+    pairs = tree.query_pairs(rig.merge_radius, output_type="ndarray")
+    first_pair = np.full(len(swarm.brightness), len(pairs))
+    np.minimum.at(first_pair, pairs.ravel(), np.arange(len(pairs)).repeat(2))
+    kept, gone = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)].T
+    merged = Swarm(*(array.copy() for array in swarm))
+    merged.brightness[kept] += swarm.brightness[gone]
+    for array in (merged.position, merged.size, merged.glint, merged.slip):
+        array[..., kept] += swarm.brightness[gone] / merged.brightness[kept] * (array[..., gone] - array[..., kept])
+    return merged.take(np.delete(np.arange(len(first_pair)), gone))
+
+

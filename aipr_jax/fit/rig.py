@@ -1,0 +1,141 @@
+"""What the fit knows before it sees a frame, and how it takes a frame in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from aipr_jax.fit.model import OPTICS_TERMS, Frame, Optics
+from aipr_jax.fit.search import SEGMENT
+from aipr_jax.fit.spots import WINDOWS
+from aipr_jax.geometry.camera import Camera, stack_cameras
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.rays import pixels_per_unit
+from aipr_jax.imaging.filters import gaussian_blur
+from aipr_jax.imaging.levels import Levels, remove_background
+from aipr_jax.imaging.spot_statistics import SpotStatistics, find_glare, near_spots
+
+_CHANCE_OF_MERGING = 0.007  # for a real particle, with another that happens to lie close
+
+
+@dataclass(frozen=True)
+class FitRig:
+    space: Grid  # its voxel indices are the fit's coordinates, about one per pixel
+    cameras: Camera  # stacked, in those coordinates
+    box: np.ndarray  # (3, 2) where particles may lie
+    metric: np.ndarray  # (3, 3) takes a small displacement to one whose length is its rms in the images
+    depth: float  # length of a line of sight through the middle of the box
+    segments: int  # of the longest line of sight
+    valid: np.ndarray  # (cameras, rows, columns)
+    on_volume: np.ndarray  # the pixels by which the fit judges itself
+    levels: Levels
+    spots: SpotStatistics
+
+    @property
+    def noise(self) -> np.ndarray:
+        """(cameras,) as a share of a typical particle's peak."""
+        return self.levels.noise / self.levels.peak / self.spots.peak
+
+    @property
+    def ceiling(self) -> float:
+        """Where the first camera saturates, on the same scale."""
+        return float(np.min(self.levels.ceiling / self.levels.peak / self.spots.peak))
+
+    @property
+    def sigma(self) -> float:
+        return float(self.spots.sigma.mean())
+
+    @property
+    def sparseness(self) -> float:
+        """The share of an image that is far from any spot."""
+        return float(np.exp(-80 * self.spots.ppp.mean() * self.sigma**2))
+
+    @property
+    def window(self) -> int:
+        return next((width for width in WINDOWS if width >= 6.5 * self.spots.sigma.max()), WINDOWS[-1])
+
+    @property
+    def brightness_noise(self) -> np.ndarray:
+        """(cameras,) standard deviation of a lone spot's peak, as one camera measures it."""
+        return (1.3 - 0.2 * self.sparseness) * self.noise / np.sqrt(np.pi * self.spots.sigma.prod(0))
+
+    @property
+    def load(self) -> float:
+        """The seeding, as the particles per pixel that would be as hard for four cameras and 3-pixel spots."""
+        return float(self.spots.ppp.mean() * max(self.sigma / 0.75, 1) ** 2 * 3 / (len(self.valid) - 1))
+
+    @property
+    def spread_range(self) -> tuple[float, float]:
+        """Of size and glint. Crowded images cannot pay for such freedom."""
+        return 0.015, float(np.interp(self.load, [0.17, 0.22], [0.25, 0.015]))
+
+    @property
+    def slip_range(self) -> tuple[float, float]:
+        """Pixels. The sparser the particles, the further a spot can be from its place and still be unmistakable."""
+        widest = float(np.clip(0.005 / max(self.spots.ppp.mean() * self.sigma**2, 1e-9), 0.02, 0.5))
+        return max(0.01, 0.8 * widest * self.sparseness), widest
+
+    @cached_property
+    def expected_count(self) -> float:
+        return float(np.mean(self.spots.ppp * self.valid.sum((1, 2))))
+
+    @property
+    def merge_radius(self) -> float:
+        """Pixels, rms over the cameras, within which two particles are taken for one.
+
+        An imperfect spot model splits particles in two, so the radius is as wide as real neighbours allow.
+        """
+        density = max(self.spots.ppp.mean() / self.depth, 1e-12) / np.linalg.det(self.metric)
+        rare = (_CHANCE_OF_MERGING / (4 / 3 * np.pi * density)) ** (1 / 3)
+        return float(np.clip(rare, 0.8 * self.sigma, max(2.2 * self.sigma, 5 * self.slip_range[0])))
+
+    @property
+    def fewest_views(self) -> int:
+        """Three cameras must see a particle, unless two lines of sight hardly ever meet by chance."""
+        return 2 if len(self.valid) == 2 or self.spots.ppp.mean() * self.depth < 0.03 else 3
+
+    def first_optics(self) -> Optics:
+        sigma = np.zeros((*self.spots.sigma.shape, OPTICS_TERMS), np.float32)
+        sigma[..., 0] = np.log(self.spots.sigma)
+        return Optics(sigma, np.zeros_like(sigma[0]), *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.slip_range)], np.float32))
+
+
+def make_fit_rig(
+    cameras: Sequence[Camera], lit: Grid, valid: np.ndarray, on_volume: np.ndarray, levels: Levels, spots: SpotStatistics
+) -> FitRig:
+    """`lit` must hold every particle whose light falls on the pixels `on_volume`."""
+    centre = lit.bounds.mean(1)
+    space = Grid((1, 1, 1), tuple(centre), 1 / float(np.mean([pixels_per_unit(camera, centre) for camera in cameras])))
+    cameras = [camera.in_voxels(space) for camera in cameras]
+    box = space.to_voxels(lit.bounds.T).T + np.array([-3, 3])  # a spot reaches past its centre
+    slopes = np.stack([camera.jacobian(np.zeros(3)) for camera in cameras])
+    directions = np.stack([camera.direction(np.zeros(3)) for camera in cameras])
+    chords = (np.ptp(box, axis=1) / np.maximum(abs(directions), 1e-9)).min(1)
+    longest = (np.linalg.norm(slopes @ directions.T, axis=1) * chords).max()
+    metric = np.linalg.cholesky((slopes.mT @ slopes).mean(0)).T
+    segments = int(np.ceil(longest / SEGMENT))
+    return FitRig(space, stack_cameras(cameras), box.astype(np.float32), metric, float(chords.mean()), segments, valid, on_volume, levels, spots)
+
+
+def take_frame(images: np.ndarray, rig: FitRig) -> tuple[Frame, Array]:
+    """(cameras, rows, columns) counts as a `Frame`, and the canvas of the pixels on the volume that are near spots."""
+    *canvases, lit = _canvases(images, rig.valid, rig.on_volume, rig.levels, rig.spots, rig.window)
+    # The less noise there is to amplify, the harder the residual can be sharpened.
+    noise = rig.noise.mean()
+    blur, sharpening = rig.sigma * min(1.33, 0.9 + 3 * noise), np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95)
+    return Frame(*canvases, rig.cameras, jnp.asarray(rig.box), jnp.float32(blur), jnp.float32(sharpening), rig.window), lit
+
+
+@jax.jit(static_argnames="window")
+def _canvases(images: Array, valid: Array, on_volume: Array, levels: Levels, spots: SpotStatistics, window: int) -> list[Array]:
+    signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
+    usable = valid & ~find_glare(signal)
+    lit = usable & on_volume & near_spots(signal, levels.noise / levels.peak)
+    saturated = images >= levels.ceiling[:, None, None]
+    border = (0, 0), (window, window), (window, window)
+    signal, usable, saturated, lit = (jnp.pad(a, border) for a in (signal / spots.peak[:, None, None], usable, saturated, lit))
+    return [signal, usable, saturated, gaussian_blur(usable.astype(jnp.float32), 0.7 * spots.sigma.mean(), 2), lit]

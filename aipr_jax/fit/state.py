@@ -1,0 +1,116 @@
+"""Runs the jitted descent on a swarm of any size, and reads the evidence for each particle off its result."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import erf
+
+from aipr_jax.fit.descent import Fitted, descend
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Stiffness, Swarm, stiffness
+from aipr_jax.xla import WIDE_VECTORS
+
+_descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
+
+
+@dataclass(frozen=True)
+class State:
+    """A swarm after some steps. Properties are (cameras, n) unless noted."""
+
+    fitted: Fitted  # per-particle arrays on the host, without spare places; canvases on the device
+    frame: Frame
+    misfit: float  # mean square residual of the lit pixels
+    light: float  # mean square signal of the same
+
+    @property
+    def swarm(self) -> Swarm:
+        return self.fitted.swarm
+
+    @cached_property
+    def sigma(self) -> np.ndarray:
+        return self.fitted.links.sigma * np.exp(self.swarm.size)
+
+    @cached_property
+    def peak(self) -> np.ndarray:
+        swarm = self.swarm
+        return swarm.brightness * self.fitted.links.gain * np.exp(swarm.glint - SIZE_DIMMING * swarm.size)
+
+    @cached_property
+    def stiffness(self) -> Stiffness:
+        return stiffness(self.sigma, float(self.frame.blur), float(self.frame.sharpening))
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        return np.asarray(self.fitted.links.visible > 0.5)
+
+    @cached_property
+    def well_seen(self) -> np.ndarray:
+        """(n,) whether three cameras see a particle, or both of two."""
+        return self.seen.sum(0) >= min(3, len(self.seen))
+
+    @cached_property
+    def wanted(self) -> np.ndarray:
+        """The brightness that each camera alone would give a particle."""
+        return (self.peak + self.fitted.moments.level / self.stiffness.level) / self.fitted.links.gain
+
+    @cached_property
+    def others(self) -> np.ndarray:
+        """The light of other particles under a spot."""
+        model, window = np.asarray(self.fitted.model), self.frame.window
+        links = self.fitted.links
+        pixel = links.pixel + self.swarm.slip + np.einsum("aicn,in->acn", links.slope, self.swarm.position - links.origin)
+        nearest = np.rint(pixel)
+        column, row = (np.clip(nearest[axis] + window, 0, model.shape[2 - axis] - 1).astype(np.int32) for axis in range(2))
+        own = self.peak * np.exp(-0.5 * (((nearest - pixel) / self.sigma) ** 2).sum(0))
+        return np.maximum(model[np.arange(len(model))[:, None], row, column] - own, 0)
+
+    @cached_property
+    def independence(self) -> float:
+        """The energy of the spots drawn apart, over that of them drawn together, after a high-pass filter.
+
+        Real particles lie at random, which makes it 1. Ghosts work together to mimic spots, which lowers it.
+        """
+        counted = (self.fitted.links.visible > 0.95) & self.well_seen
+        energy, blurred = _lone_energies(self.sigma, float(self.frame.blur), self.frame.window)
+        apart = self.peak**2 * (energy.prod(0) - blurred.prod(0))
+        together = (self.peak * self.fitted.detail).sum(where=counted, dtype=float)
+        return float(apart.sum(where=counted, dtype=float) / together) if together > 0 else 1.0
+
+
+def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarray]:
+    """Along one axis, a spot's profile times itself and times its blur, summed over pixels."""
+    widths, offsets = np.geomspace(0.33, 3, 200)[:, None, None], np.linspace(0, 1, 8, endpoint=False)[:, None]
+    edges = np.arange(window + 1) - (window + 1) / 2 + offsets
+    profile = np.diff(erf(edges / np.sqrt(2 * widths**2 - 1 / 6))) * widths * np.sqrt(np.pi / 2)
+    blurred = gaussian_filter1d(profile, blur, mode="constant", radius=window // 2 - 1)
+    place = (np.log(sigma / 0.33) * (199 / np.log(3 / 0.33)) + 0.5).astype(np.int32)
+    return [(profile * other).sum(-1).mean(-1).astype(np.float32).take(place, mode="clip") for other in (profile, blurred)]
+
+
+@jax.jit
+def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
+    return jnp.stack([jnp.where(lit, image**2, 0).sum() for image in (residual, signal)]) / jnp.maximum(lit.sum(), 1)
+
+
+def settle(swarm: Swarm, frame: Frame, optics: Optics, lit: Array, *, steps: int, misfit: float, capacity: int) -> State:
+    """Descends for `steps`. `capacity` is in chunks; another one compiles anew."""
+    count = len(swarm.brightness)
+    chunks = -(-count // CHUNK)
+
+    def pack(array: np.ndarray) -> np.ndarray:
+        packed = np.zeros((capacity, *array.shape[:-1], CHUNK), np.float32)
+        padded = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, chunks * CHUNK - count)])
+        packed[:chunks] = np.moveaxis(padded.reshape(*array.shape[:-1], chunks, CHUNK), -2, 0)
+        return packed
+
+    def unpack(array: Any) -> np.ndarray:
+        return np.moveaxis(np.asarray(array)[:chunks], 0, -2).reshape(*array.shape[1:-1], chunks * CHUNK)[..., :count]
+
+    *per_particle, model, residual = _descend(jax.tree.map(pack, swarm), chunks, frame, optics, steps, np.float32(misfit))
+    fitted = Fitted(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
+    return State(fitted, frame, *_mean_squares(residual, frame.signal, lit).tolist())
