@@ -110,7 +110,7 @@ def lit_depth_beyond(
     axis: int,
     looking: Sequence[int],
 ) -> list[int]:
-    """How many voxels of particles lie below and above the grid along `axis`, which the cameras `looking` look along."""
+    """Voxels of particles below and above the grid along `axis`, which the cameras `looking` look along."""
     lines = {i: _lines(cameras[i], spots[i], grid) for i in looking}
     cameras, depth = _float32(cameras, grid), int(grid.counts[axis])
     reach = max(depth, 192)

@@ -7,15 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Stiffness, Swarm, optics_terms, residual_of, sharpen, stiffness
+from aipr_jax.fit.model import (
+    SIZE_DIMMING,
+    Frame,
+    Optics,
+    Swarm,
+    optics_terms,
+    residual_of,
+    sharpen,
+    stiffness,
+)
 from aipr_jax.fit.spots import Moments, Spots, draw, place_spots, read
 from aipr_jax.geometry.sightlines import linearise
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
 from aipr_jax.xla import materialise
 
-_RATE = 0.35  # of the step that would be right for a lone particle; overlapping ones overshoot together
-_MOMENTUM = 0.9
 _DIM = 0.05  # brightness below which a particle moves more gently
 _LONGEST_MOVE = 0.4  # sigmas
 
@@ -30,6 +37,12 @@ class Links(NamedTuple):
     gain: Array
     visible: Array
     compliance: Array  # (3, 3, n) inverse of the position's stiffness, for brightness 1
+
+
+class Pace(NamedTuple):
+    steps: Any
+    rate: Any  # of the step that would be right for a lone particle; overlapping ones overshoot together
+    momentum: Any
 
 
 class Fitted(NamedTuple):
@@ -64,7 +77,11 @@ def _spots(swarm: Swarm, links: Links, frame: Frame) -> tuple[Spots, Array]:
     """The spots, and their (cameras, n) peaks per unit of brightness."""
     pixel = links.pixel + swarm.slip + _dot(links.slope.swapaxes(0, 1), swarm.position - links.origin)
     pixel, sigma, gain = materialise(
-        (pixel, jnp.maximum(links.sigma * jnp.exp(swarm.size), 0.33), links.gain * jnp.exp(swarm.glint - SIZE_DIMMING * swarm.size))
+        (
+            pixel,
+            jnp.maximum(links.sigma * jnp.exp(swarm.size), 0.33),
+            links.gain * jnp.exp(swarm.glint - SIZE_DIMMING * swarm.size),
+        )
     )
     return place_spots(pixel, sigma, frame.signal.shape, frame.window), gain
 
@@ -75,7 +92,14 @@ def _moments(sharpened: Array, spots: Spots, cameras: int) -> Moments:
 
 
 def _improve(
-    swarm: Swarm, velocity: Swarm, links: Links, sharpened: Array, frame: Frame, optics: Optics, misfit: Array
+    swarm: Swarm,
+    velocity: Swarm,
+    links: Links,
+    sharpened: Array,
+    frame: Frame,
+    optics: Optics,
+    misfit: Array,
+    pace: Pace,
 ) -> tuple[Swarm, Swarm]:
     """One step with momentum, each unknown scaled by its own stiffness (Jacobi-preconditioned Gauss-Newton)."""
     spots, gain = _spots(swarm, links, frame)
@@ -100,7 +124,7 @@ def _improve(
     slip = (b * gain * shift / sigma - slip_prior * swarm.slip) / (b**2 * weight * stiff.shift / sigma**2 + slip_prior)
 
     step = Swarm(move, brighten, widen.clip(-0.2, 0.2), glint.clip(-0.3, 0.3), slip.clip(-0.2, 0.2))
-    velocity = materialise(jax.tree.map(lambda v, s: _MOMENTUM * v + _RATE * s, velocity, step))
+    velocity = materialise(jax.tree.map(lambda v, s: pace.momentum * v + pace.rate * s, velocity, step))
     moved = jax.tree.map(jnp.add, swarm, velocity)
     bounded = Swarm(
         jnp.clip(moved.position, frame.box[:, :1], frame.box[:, 1:]),
@@ -113,15 +137,21 @@ def _improve(
 
 
 def _chunk(tree: Any, i: Array) -> Any:
-    return materialise(jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, i, 0, False, allow_negative_indices=False), tree))
+    return materialise(
+        jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, i, 0, False, allow_negative_indices=False), tree)
+    )
 
 
 def _store(tree: Any, i: Array, values: Any) -> Any:
-    return jax.tree.map(lambda a, v: lax.dynamic_update_index_in_dim(a, v, i, 0, allow_negative_indices=False), tree, materialise(values))
+    return jax.tree.map(
+        lambda a, v: lax.dynamic_update_index_in_dim(a, v, i, 0, allow_negative_indices=False),
+        tree,
+        materialise(values),
+    )
 
 
-def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, steps: Array, misfit: Array) -> Fitted:
-    """Takes `steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
+def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pace, misfit: Array) -> Fitted:
+    """Takes `pace.steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
 
     `misfit` is the variance of a pixel's error, which weighs the images against the priors on size, glint and slip.
     """
@@ -140,17 +170,21 @@ def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, steps: Ar
             spots, gain = _spots(some, _chunk(links, i), frame)
             return draw(canvas, spots, (gain * some.brightness).ravel())
 
-        return lax.fori_loop(0, chunks, add, jnp.zeros((cameras * rows, columns), jnp.float32)).reshape(frame.signal.shape)
+        return lax.fori_loop(0, chunks, add, jnp.zeros((cameras * rows, columns), jnp.float32)).reshape(
+            frame.signal.shape
+        )
 
     def step(_: Array, state: tuple[Swarm, Swarm]) -> tuple[Swarm, Swarm]:
         sharpened = sharpen(materialise(residual_of(explain(state[0]), frame)), frame)
 
         def improve(i: Array, state: tuple[Swarm, Swarm]) -> tuple[Swarm, Swarm]:
-            return _store(state, i, _improve(*_chunk(state, i), _chunk(links, i), sharpened, frame, optics, misfit))
+            return _store(
+                state, i, _improve(*_chunk(state, i), _chunk(links, i), sharpened, frame, optics, misfit, pace)
+            )
 
         return lax.fori_loop(0, chunks, improve, state)
 
-    swarm, _ = lax.fori_loop(0, steps, step, (swarm, jax.tree.map(jnp.zeros_like, swarm)))
+    swarm, _ = lax.fori_loop(0, pace.steps, step, (swarm, jax.tree.map(jnp.zeros_like, swarm)))
     model = explain(swarm)
     residual = materialise(residual_of(model, frame))
     images = sharpen(residual, frame), materialise(model - gaussian_blur(model, frame.blur, frame.window // 2 - 1))

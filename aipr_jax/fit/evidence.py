@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from aipr_jax.fit.model import Optics
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 
@@ -20,7 +19,7 @@ def model_error(state: State, rig: FitRig) -> float:
 
 
 def survivors(state: State, rig: FitRig, strictness: float) -> np.ndarray:
-    """(n,) which particles stand clear of the noise and, where others overlap them, reach `strictness` in brightness."""
+    """(n,) which particles stand clear of the noise and, under others' light, are brighter than `strictness`."""
     seen = state.seen
     noise = 1 / np.sqrt((seen / rig.brightness_noise[:, None] ** 2).sum(0, dtype=np.float32) + 1e-12)
     others = (np.minimum(state.others, 1) * seen).sum(0) / np.maximum(seen.sum(0), 1)
@@ -38,10 +37,11 @@ def needed_by_every_camera(state: State, rig: FitRig) -> np.ndarray:
     return ((clear & alike) | (state.fitted.links.visible < 0.9)).all(0) & (significant | ~state.well_seen)
 
 
-def uncertainty(state: State, optics: Optics, rig: FitRig) -> np.ndarray:
+def uncertainty(state: State, rig: FitRig) -> np.ndarray:
     """(n, 3) standard deviation of the positions, in the fit's units.
 
     The pixels' error is carried through the fit of a lone particle, then raised for the neighbours that it overlaps.
+    The amount by which the cameras miss one another is added.
     """
     links, seen = state.fitted.links, state.seen
     views = np.maximum(seen.sum(0), 1)
@@ -52,7 +52,9 @@ def uncertainty(state: State, optics: Optics, rig: FitRig) -> np.ndarray:
     kept = (state.stiffness.shift / (np.pi / 2 * state.sigma.prod(0))).mean((0, 1))  # what sharpening leaves of a spot
     crowding = 1 + 1.5 * rig.load / 0.1 * others
     alone = np.einsum("iin->in", links.compliance) * kept / np.minimum(state.swarm.brightness, 2 * rig.ceiling) ** 2
-    slip = (optics.slip_spread**2 - rig.slip_range[0] ** 2 * 0) * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
+    bright = state.well_seen & (state.swarm.brightness > 0.5)
+    slip_variance = (state.swarm.slip[..., bright] ** 2).sum() / max((2 * views[bright] - 3).sum(), 1)
+    slip = slip_variance * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
     return np.sqrt(1.2 * pixel_variance * crowding * alone + slip).T
 
 

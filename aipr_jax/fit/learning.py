@@ -45,7 +45,9 @@ def learn_optics(state: State, optics: Optics, image_shape: tuple[int, ...]) -> 
     widen[..., 0] += size
     glint = swarm.glint - (optics.glint_spread > 0.03) * np.einsum("ctn,ct->cn", terms, brighten)
     learned = optics._replace(sigma=np.float32(optics.sigma + widen), gain=np.float32(optics.gain + brighten))
-    return learned, swarm._replace(brightness=swarm.brightness * np.exp(-SIZE_DIMMING * size), size=swarm.size - size, glint=glint)
+    return learned, swarm._replace(
+        brightness=swarm.brightness * np.exp(-SIZE_DIMMING * size), size=swarm.size - size, glint=glint
+    )
 
 
 def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
@@ -58,7 +60,9 @@ def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
         return optics
     energy = (state.peak**2 * state.seen)[:, which]
 
-    def spread(values: np.ndarray, information: np.ndarray, present: float, limits: tuple[float, float] = rig.spread_range) -> np.float32:
+    def spread(
+        values: np.ndarray, information: np.ndarray, present: float, limits: tuple[float, float] = rig.spread_range
+    ) -> np.float32:
         measured = (information / (information + PRIOR_WEIGHT * state.misfit / present**2)).sum()
         return np.float32(np.clip(0.95 * np.sqrt((values**2).sum() / measured), *limits))
 
@@ -68,7 +72,9 @@ def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
     return optics._replace(
         slip_spread=spread(slip, slip_information, optics.slip_spread, rig.slip_range),
         size_spread=spread(swarm.size[which], (energy * state.stiffness.size[:, which]).sum(0), optics.size_spread),
-        glint_spread=spread(swarm.glint[:, which] / shared, energy * state.stiffness.level[:, which], optics.glint_spread),
+        glint_spread=spread(
+            swarm.glint[:, which] / shared, energy * state.stiffness.level[:, which], optics.glint_spread
+        ),
     )
 
 

@@ -84,7 +84,9 @@ def residual_of(model: Array, frame: Frame) -> Array:
 def sharpen(residual: Array, frame: Frame) -> Array:
     """Takes most of the blurred residual away. That parts overlapping spots, and makes the fit deaf to glow."""
     blurred = gaussian_blur(residual, frame.blur, frame.window // 2 - 1)
-    return materialise(jnp.where(frame.usable & ~(frame.saturated & (residual <= 0)), residual - frame.sharpening * blurred, 0))
+    return materialise(
+        jnp.where(frame.usable & ~(frame.saturated & (residual <= 0)), residual - frame.sharpening * blurred, 0)
+    )
 
 
 class Stiffness(NamedTuple):

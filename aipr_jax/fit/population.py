@@ -14,25 +14,42 @@ from aipr_jax.xla import WIDE_VECTORS
 _find_clues = jax.jit(find_clues, compiler_options=WIDE_VECTORS)
 _follow = jax.jit(follow, static_argnames="segments", compiler_options=WIDE_VECTORS)
 
-_SEED_LEVEL = 0.4  # of the residual's rms: lower peaks are not followed
 _FIRST_BRIGHTNESS = 0.15  # of a new particle's score, as most of them will prove wrong
 _UNSEEN_SHARE = 0.4  # of a seed's brightness, which stands in for a camera that does not see a place
 
 
-def propose(residual: Array, frame: Frame, optics: Optics, rig: FitRig, lit: np.ndarray, per_line: int, most: int) -> Swarm:
-    """Up to `most` dim new particles: the best `per_line` places on the line of sight of each peak in the residual."""
+def propose(
+    residual: Array,
+    frame: Frame,
+    optics: Optics,
+    rig: FitRig,
+    lit: np.ndarray,
+    seed_level: float,
+    per_line: int,
+    most: int,
+) -> Swarm:
+    """Up to `most` dim new particles: the best `per_line` places on the line of sight of each peak in the residual.
+
+    Peaks under `seed_level` times the rms on the `lit` pixels are passed over.
+    """
     clues = _find_clues(residual, frame, optics)
     brightness, peaks = np.asarray(clues.brightness), np.asarray(clues.peaks)
     level = float(np.sqrt(np.mean(brightness[:, ::3][lit[:, ::3]] ** 2)))
     # Among sparse particles, a peak that noise could make is not worth following. A crowded fit has absorbed the noise.
-    floors = np.maximum(2.5 * rig.sparseness * rig.brightness_noise, max(0.03 * rig.sparseness + 0.004, _SEED_LEVEL * min(level, 0.4)))
+    floors = np.maximum(
+        2.5 * rig.sparseness * rig.brightness_noise, max(0.03 * rig.sparseness + 0.004, seed_level * min(level, 0.4))
+    )
     results = []
     for j, floor in enumerate(floors):
-        seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor)) - np.float32([[frame.window]] * 2 + [[0]])
+        seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor)) - np.float32(
+            [[frame.window]] * 2 + [[0]]
+        )
         seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % CHUNK)), constant_values=np.nan)
         for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0):
             results.append(_follow(chunk[:2], chunk[2], j, clues.finer, frame, _UNSEEN_SHARE, rig.segments))
-    found = np.concatenate([np.zeros((4, 0), np.float32), *(_best(*r, per_line, 0.85 * floors.mean()) for r in results)], 1)
+    found = np.concatenate(
+        [np.zeros((4, 0), np.float32), *(_best(*r, per_line, 0.85 * floors.mean()) for r in results)], 1
+    )
     found = found[:, np.argsort(-found[3])]
     cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
     _, first = np.unique(cells[0] + (cells[1] << 20) + (cells[2] << 40), return_index=True)
@@ -63,8 +80,10 @@ def _best(scores: Array, along: Array, ends: Array, per_line: int, floor: float)
 
 def in_memory_order(swarm: Swarm, rig: FitRig) -> Swarm:
     """Sorted so that successive particles draw on nearby pixels."""
-    strip = (swarm.position[1] - rig.box[1, 0]) // 16 * 16 + (swarm.position[0] - rig.box[0, 0]) * 16 / np.ptp(rig.box[0])
-    return swarm.take(np.argsort(strip.astype(np.uint16), kind="stable"))
+    x, y, z = ((swarm.position - rig.box[:, :1]) / np.ptp(rig.box, axis=1)[:, None] * [[63], [63], [15]]).astype(
+        np.uint16
+    )
+    return swarm.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
 
 
 def merge(swarm: Swarm, rig: FitRig) -> Swarm:
@@ -79,5 +98,3 @@ def merge(swarm: Swarm, rig: FitRig) -> Swarm:
     for array in (merged.position, merged.size, merged.glint, merged.slip):
         array[..., kept] += swarm.brightness[gone] / merged.brightness[kept] * (array[..., gone] - array[..., kept])
     return merged.take(np.delete(np.arange(len(first_pair)), gone))
-
-

@@ -14,12 +14,12 @@ from aipr_jax.fit.search import SEGMENT
 from aipr_jax.fit.spots import WINDOWS
 from aipr_jax.geometry.camera import Camera, stack_cameras
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.geometry.rays import pixels_per_unit
+from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background
 from aipr_jax.imaging.spot_statistics import SpotStatistics, find_glare, near_spots
 
-_CHANCE_OF_MERGING = 0.007  # for a real particle, with another that happens to lie close
+_CHANCE_OF_MERGING = 0.005  # for a real particle, with another that happens to lie close
 
 
 @dataclass(frozen=True)
@@ -101,15 +101,24 @@ class FitRig:
     def first_optics(self) -> Optics:
         sigma = np.zeros((*self.spots.sigma.shape, OPTICS_TERMS), np.float32)
         sigma[..., 0] = np.log(self.spots.sigma)
-        return Optics(sigma, np.zeros_like(sigma[0]), *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.slip_range)], np.float32))
+        return Optics(
+            sigma,
+            np.zeros_like(sigma[0]),
+            *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.slip_range)], np.float32),
+        )
 
 
 def make_fit_rig(
-    cameras: Sequence[Camera], lit: Grid, valid: np.ndarray, on_volume: np.ndarray, levels: Levels, spots: SpotStatistics
+    cameras: Sequence[Camera],
+    lit: Grid,
+    valid: np.ndarray,
+    on_volume: np.ndarray,
+    levels: Levels,
+    spots: SpotStatistics,
 ) -> FitRig:
     """`lit` must hold every particle whose light falls on the pixels `on_volume`."""
     centre = lit.bounds.mean(1)
-    space = Grid((1, 1, 1), tuple(centre), 1 / float(np.mean([pixels_per_unit(camera, centre) for camera in cameras])))
+    space = Grid((1, 1, 1), tuple(centre), lit.voxel_size / pixels_per_voxel(cameras, lit))
     cameras = [camera.in_voxels(space) for camera in cameras]
     box = space.to_voxels(lit.bounds.T).T + np.array([-3, 3])  # a spot reaches past its centre
     slopes = np.stack([camera.jacobian(np.zeros(3)) for camera in cameras])
@@ -118,7 +127,18 @@ def make_fit_rig(
     longest = (np.linalg.norm(slopes @ directions.T, axis=1) * chords).max()
     metric = np.linalg.cholesky((slopes.mT @ slopes).mean(0)).T
     segments = int(np.ceil(longest / SEGMENT))
-    return FitRig(space, stack_cameras(cameras), box.astype(np.float32), metric, float(chords.mean()), segments, valid, on_volume, levels, spots)
+    return FitRig(
+        space,
+        stack_cameras(cameras),
+        box.astype(np.float32),
+        metric,
+        float(chords.mean()),
+        segments,
+        valid,
+        on_volume,
+        levels,
+        spots,
+    )
 
 
 def take_frame(images: np.ndarray, rig: FitRig) -> tuple[Frame, Array]:
@@ -126,16 +146,25 @@ def take_frame(images: np.ndarray, rig: FitRig) -> tuple[Frame, Array]:
     *canvases, lit = _canvases(images, rig.valid, rig.on_volume, rig.levels, rig.spots, rig.window)
     # The less noise there is to amplify, the harder the residual can be sharpened.
     noise = rig.noise.mean()
-    blur, sharpening = rig.sigma * min(1.33, 0.9 + 3 * noise), np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95)
-    return Frame(*canvases, rig.cameras, jnp.asarray(rig.box), jnp.float32(blur), jnp.float32(sharpening), rig.window), lit
+    blur, sharpening = (
+        rig.sigma * min(1.33, 0.9 + 3 * noise),
+        np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95),
+    )
+    return Frame(
+        *canvases, rig.cameras, jnp.asarray(rig.box), jnp.float32(blur), jnp.float32(sharpening), rig.window
+    ), lit
 
 
 @jax.jit(static_argnames="window")
-def _canvases(images: Array, valid: Array, on_volume: Array, levels: Levels, spots: SpotStatistics, window: int) -> list[Array]:
+def _canvases(
+    images: Array, valid: Array, on_volume: Array, levels: Levels, spots: SpotStatistics, window: int
+) -> list[Array]:
     signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
     usable = valid & ~find_glare(signal)
     lit = usable & on_volume & near_spots(signal, levels.noise / levels.peak)
     saturated = images >= levels.ceiling[:, None, None]
     border = (0, 0), (window, window), (window, window)
-    signal, usable, saturated, lit = (jnp.pad(a, border) for a in (signal / spots.peak[:, None, None], usable, saturated, lit))
+    signal, usable, saturated, lit = (
+        jnp.pad(a, border) for a in (signal / spots.peak[:, None, None], usable, saturated, lit)
+    )
     return [signal, usable, saturated, gaussian_blur(usable.astype(jnp.float32), 0.7 * spots.sigma.mean(), 2), lit]

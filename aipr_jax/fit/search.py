@@ -29,8 +29,12 @@ def find_clues(residual: Array, frame: Frame, optics: Optics) -> Clues:
     sigma = jnp.exp(optics.sigma[..., 0])
     rows, columns = (side - 2 * frame.window for side in residual.shape[1:])
     pixel = jnp.arange(residual.shape[2]) - frame.window, jnp.arange(residual.shape[1])[:, None] - frame.window
-    log_gain = sum(c[:, None, None] * term for c, term in zip(optics.gain.T, optics_terms(pixel, (rows, columns)), strict=True))
-    matched = jax.vmap(gaussian_blur, (0, 0, None))(sharpen(residual, frame), 0.8 * sigma.mean(0), frame.window // 2 - 1)
+    log_gain = sum(
+        c[:, None, None] * term for c, term in zip(optics.gain.T, optics_terms(pixel, (rows, columns)), strict=True)
+    )
+    matched = jax.vmap(gaussian_blur, (0, 0, None))(
+        sharpen(residual, frame), 0.8 * sigma.mean(0), frame.window // 2 - 1
+    )
     scale = 2 * jnp.pi * sigma.prod(0) / stiffness(sigma, frame.blur, frame.sharpening).level / 1.4
     brightness = materialise(matched * scale[:, None, None] * jnp.exp(-log_gain))
 

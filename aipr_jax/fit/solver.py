@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
+from aipr_jax.fit.descent import Pace
 from aipr_jax.fit.evidence import Verdict, judge, model_error, needed_by_every_camera, survivors, uncertainty
 from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, learn_spreads
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Swarm
@@ -20,10 +21,14 @@ log = logging.getLogger(__name__)
 _MOST_ROUNDS = 80
 _STRICT = 0.35  # a pruning that leaves only what will be reported; it also shakes the fit out of poor minima
 _PROGRESS = 0.95  # the misfit must fall by this factor from one strict pruning to the next
+_START = Pace(12, 0.45, 0.8)
+_MEND = Pace(5, 0.5, 0.7)  # after a pruning
+_POLISH = Pace(8, 0.4, 0.7)
 
 
 class _Plan(NamedTuple):
-    steps: int  # after new particles are added
+    pace: Pace  # after new particles are added
+    seed_level: float  # of the residual's rms: lower peaks are not followed
     per_line: int  # new particles tried on each line of sight
     lax: float  # strictness of the usual pruning
     cycle: int  # rounds from one strict pruning to the next
@@ -31,8 +36,8 @@ class _Plan(NamedTuple):
     trusted: float  # independence from which the optics are learned; ghosts would teach narrow spots
 
 
-_ORDINARY = _Plan(steps=16, per_line=2, lax=0.15, cycle=3, patience=1, trusted=0.83)
-_CROWDED = _Plan(steps=24, per_line=3, lax=0.1, cycle=5, patience=2, trusted=0.92)
+_ORDINARY = _Plan(pace=Pace(13, 0.5, 0.8), seed_level=0.7, per_line=2, lax=0.2, cycle=4, patience=1, trusted=0.83)
+_CROWDED = _Plan(pace=Pace(24, 0.35, 0.9), seed_level=0.35, per_line=3, lax=0.1, cycle=5, patience=2, trusted=0.92)
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,14 @@ class _Fit:
     capacity: int
     misfit: float = 0.05
 
-    def settle(self, swarm: Swarm, steps: int) -> State:
+    def settle(self, swarm: Swarm, pace: Pace) -> State:
         while self.capacity * CHUNK < len(swarm.brightness):
             self.capacity *= 2
         misfit = PRIOR_WEIGHT * self.misfit
-        return settle(swarm, self.frame, self.optics, self.lit, steps=steps, misfit=misfit, capacity=self.capacity)
+        return settle(swarm, self.frame, self.optics, self.lit, pace=pace, misfit=misfit, capacity=self.capacity)
 
-    def prune(self, state: State, keep: np.ndarray, steps: int) -> State:
-        pruned = self.settle(merge(state.swarm.take(keep), self.rig), steps)
+    def prune(self, state: State, keep: np.ndarray, pace: Pace) -> State:
+        pruned = self.settle(merge(state.swarm.take(keep), self.rig), pace)
         self.misfit = max(pruned.misfit, 1e-7)
         return pruned
 
@@ -83,7 +88,7 @@ def fit_frame(images: np.ndarray, rig: FitRig) -> FitResult:
         keep = survivors(state, rig, _STRICT) & needed_by_every_camera(state, rig)
         if keep.all():
             break
-        state = fit.prune(state, keep, 10)
+        state = fit.prune(state, keep, _POLISH)
         if keep.mean() > 0.99:
             break
         fit.optics = learn_spreads(state, fit.optics, rig)
@@ -93,7 +98,7 @@ def fit_frame(images: np.ndarray, rig: FitRig) -> FitResult:
     particles = Particles(
         rig.space.to_world(swarm.position.T),
         swarm.brightness * np.exp(-SIZE_DIMMING * swarm.size),
-        rig.space.voxel_size * uncertainty(state, fit.optics, rig),
+        rig.space.voxel_size * uncertainty(state, rig),
     )
     signal, residual = (np.asarray(canvas)[inner] for canvas in (fit.frame.signal, state.fitted.residual))
     return FitResult(particles[reported], judge(state, rig, independence), rounds, fit.optics, signal, residual)
@@ -107,18 +112,27 @@ def _grow(fit: _Fit) -> tuple[State, int, float]:
     residual, unexplained, independence, best, stalled = fit.frame.signal, 1.0, 1.0, np.inf, 0
     for rounds in range(1, _MOST_ROUNDS + 1):
         if rounds == 1:
-            per_line, share, steps = 3, np.clip(18 * rig.load, 1.8, 3), 12
+            per_line, share, pace = 3, np.clip(16 * rig.load, 1.5, 3), _START
         else:
-            per_line, steps = plan.per_line, plan.steps
-            share = 1.5 if plan is _CROWDED else np.clip(10 * unexplained, 0.2, 1)
-        new = propose(residual, fit.frame, fit.optics, rig, lit, per_line, int(share * max(rig.expected_count, 1000)))
-        state = fit.settle(in_memory_order(swarm.joined(new), rig), steps)
+            per_line, pace = plan.per_line, plan.pace
+            share = 1.5 if plan is _CROWDED else np.clip(3 * unexplained + 6 * rig.noise.mean() - 0.1, 0.15, 1)
+        new = propose(
+            residual,
+            fit.frame,
+            fit.optics,
+            rig,
+            lit,
+            plan.seed_level,
+            per_line,
+            int(share * max(rig.expected_count, 1000)),
+        )
+        state = fit.settle(in_memory_order(swarm.joined(new), rig), pace)
         strict = rounds % plan.cycle == 0
-        state = fit.prune(state, survivors(state, rig, _STRICT if strict else plan.lax), 5)
+        state = fit.prune(state, survivors(state, rig, _STRICT if strict else plan.lax), _MEND)
         swarm, residual = state.swarm, state.fitted.residual
         unexplained = (state.misfit / max(state.light, 1e-12)) ** 0.5
         log.debug("round %d: %d particles, residual %.4f", rounds, len(swarm.brightness), unexplained)
-        if unexplained < 0.03 and model_error(state, rig) < 0.012 and state.independence > 0.98:
+        if unexplained < 0.02 and model_error(state, rig) < 0.012 and state.independence > 0.98:
             return state, rounds, state.independence  # clean images, explained to the last detail
         if strict:
             fit.optics = learn_spreads(state, fit.optics, rig)

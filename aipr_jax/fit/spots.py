@@ -82,15 +82,20 @@ def read(canvas: Array, spots: Spots) -> Moments:
     along, down = spots.profile
     steps = jnp.arange(window)[:, None]
 
+    inner = range(1, window - 1)  # the rim adds little to a sum across it, and would cost half as much again
+
     def pixels(offset: Array) -> Array:
         return flat.at[index + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    by_column = sum(down[row] * pixels(steps + row * width) for row in range(window)) * along
-    by_row = sum(along[column] * pixels(steps * width + column) for column in range(window)) * down
+    by_column = sum(down[row] * pixels(steps + row * width) for row in inner) * along
+    by_row = sum(along[column] * pixels(steps * width + column) for column in inner) * down
     sums = materialise((by_column, by_row))
 
     def moment(axis: int, power: int) -> Array:
-        return sum((sums[axis][i] * ((spots.first[axis] + i) / spots.sigma[axis]) ** power for i in range(window)), jnp.float32(0))
+        return sum(
+            (sums[axis][i] * ((spots.first[axis] + i) / spots.sigma[axis]) ** power for i in range(window)),
+            jnp.float32(0),
+        )
 
     level, *others = materialise([moment(0, 0), moment(0, 1), moment(1, 1), moment(0, 2), moment(1, 2)])
     return Moments(level, jnp.stack(others[:2]), jnp.stack(others[2:]))

@@ -11,7 +11,7 @@ from jax import Array
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import erf
 
-from aipr_jax.fit.descent import Fitted, descend
+from aipr_jax.fit.descent import Fitted, Pace, descend
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Stiffness, Swarm, stiffness
 from aipr_jax.xla import WIDE_VECTORS
 
@@ -63,9 +63,13 @@ class State:
         """The light of other particles under a spot."""
         model, window = np.asarray(self.fitted.model), self.frame.window
         links = self.fitted.links
-        pixel = links.pixel + self.swarm.slip + np.einsum("aicn,in->acn", links.slope, self.swarm.position - links.origin)
+        pixel = (
+            links.pixel + self.swarm.slip + np.einsum("aicn,in->acn", links.slope, self.swarm.position - links.origin)
+        )
         nearest = np.rint(pixel)
-        column, row = (np.clip(nearest[axis] + window, 0, model.shape[2 - axis] - 1).astype(np.int32) for axis in range(2))
+        column, row = (
+            np.clip(nearest[axis] + window, 0, model.shape[2 - axis] - 1).astype(np.int32) for axis in range(2)
+        )
         own = self.peak * np.exp(-0.5 * (((nearest - pixel) / self.sigma) ** 2).sum(0))
         return np.maximum(model[np.arange(len(model))[:, None], row, column] - own, 0)
 
@@ -89,7 +93,9 @@ def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarr
     profile = np.diff(erf(edges / np.sqrt(2 * widths**2 - 1 / 6))) * widths * np.sqrt(np.pi / 2)
     blurred = gaussian_filter1d(profile, blur, mode="constant", radius=window // 2 - 1)
     place = (np.log(sigma / 0.33) * (199 / np.log(3 / 0.33)) + 0.5).astype(np.int32)
-    return [(profile * other).sum(-1).mean(-1).astype(np.float32).take(place, mode="clip") for other in (profile, blurred)]
+    return [
+        (profile * other).sum(-1).mean(-1).astype(np.float32).take(place, mode="clip") for other in (profile, blurred)
+    ]
 
 
 @jax.jit
@@ -97,8 +103,10 @@ def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
     return jnp.stack([jnp.where(lit, image**2, 0).sum() for image in (residual, signal)]) / jnp.maximum(lit.sum(), 1)
 
 
-def settle(swarm: Swarm, frame: Frame, optics: Optics, lit: Array, *, steps: int, misfit: float, capacity: int) -> State:
-    """Descends for `steps`. `capacity` is in chunks; another one compiles anew."""
+def settle(
+    swarm: Swarm, frame: Frame, optics: Optics, lit: Array, *, pace: Pace, misfit: float, capacity: int
+) -> State:
+    """Descends at a `pace`. `capacity` is in chunks; another one compiles anew."""
     count = len(swarm.brightness)
     chunks = -(-count // CHUNK)
 
@@ -111,6 +119,8 @@ def settle(swarm: Swarm, frame: Frame, optics: Optics, lit: Array, *, steps: int
     def unpack(array: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(array)[:chunks], 0, -2).reshape(*array.shape[1:-1], chunks * CHUNK)[..., :count]
 
-    *per_particle, model, residual = _descend(jax.tree.map(pack, swarm), chunks, frame, optics, steps, np.float32(misfit))
+    *per_particle, model, residual = _descend(
+        jax.tree.map(pack, swarm), chunks, frame, optics, pace, np.float32(misfit)
+    )
     fitted = Fitted(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
     return State(fitted, frame, *_mean_squares(residual, frame.signal, lit).tolist())

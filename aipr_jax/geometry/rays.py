@@ -1,8 +1,11 @@
 """From pixels back into the volume."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.grid import Grid
 
 
 def across(axis: int) -> list[int]:
@@ -28,7 +31,7 @@ def intersect(camera: Camera, pixels: np.ndarray, axis: int, start: np.ndarray) 
     return np.where((abs(miss) < 1e-2).all(1, keepdims=True), points, np.nan)
 
 
-def depth_axes(cameras: list[Camera], point: np.ndarray) -> list[int]:
+def depth_axes(cameras: Sequence[Camera], point: np.ndarray) -> list[int]:
     """Per camera, the world axis that it looks along at `point`; the same for all if none is over 60° from it."""
     cosines = abs(np.stack([camera.direction(point) for camera in cameras]))
     shared = int(cosines.min(0).argmax())
@@ -38,6 +41,11 @@ def depth_axes(cameras: list[Camera], point: np.ndarray) -> list[int]:
 def pixels_per_unit(camera: Camera, point: np.ndarray) -> float:
     """Magnification across the line of sight at `point`."""
     return float(np.sqrt(np.linalg.svd(camera.jacobian(point), compute_uv=False).prod()))
+
+
+def pixels_per_voxel(cameras: Sequence[Camera], grid: Grid) -> float:
+    """The cameras' mean magnification in the middle of a grid."""
+    return float(np.mean([pixels_per_unit(camera, grid.bounds.mean(1)) for camera in cameras])) * grid.voxel_size
 
 
 def sees(camera: Camera, valid: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from aipr_jax.imaging.filters import block_reduce, dilate, erode, gaussian_blur
-from aipr_jax.imaging.levels import spot_mask
+from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
 
 _SURROUND = 2.0, 5  # sigma and reach, in pixels, of the blur whose removal leaves single spots
 _BRIGHTEST = 4.0  # typical peaks; a few glints must not decide a third moment
@@ -16,7 +16,7 @@ _BRIGHTEST = 4.0  # typical peaks; a few glints must not decide a third moment
 
 class SpotStatistics(NamedTuple):
     sigma: np.ndarray  # (2, cameras) pixels, along columns and rows
-    peak: np.ndarray  # (cameras,) of one typical particle, without its neighbours' light
+    peak: np.ndarray  # (cameras,) of one typical particle, without its neighbours' light, as a share of `Levels.peak`
     ppp: np.ndarray  # (cameras,) particles per pixel, counted in units of that particle's energy
 
 
@@ -38,19 +38,23 @@ def _detail(signal: Array) -> Array:
     return jnp.clip(signal - gaussian_blur(signal, *_SURROUND), -_BRIGHTEST, _BRIGHTEST)
 
 
-def measure_spots(signal: np.ndarray, noise: np.ndarray, region: np.ndarray) -> SpotStatistics:
-    """From (cameras, rows, columns) images above their background, scaled to peaks near 1, within a mask of that shape.
+def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, levels: Levels) -> SpotStatistics:
+    """From (cameras, rows, columns) counts, within the `region` of the `valid` pixels; both are masks of that shape.
 
     For spots at random places, the image's autocorrelation is that of one spot, and its second and third moments
     are the particles' (Campbell's theorem).
     """
+    signal = np.asarray(remove_background(images, valid, levels.noise)) / levels.peak[:, None, None]
+    noise = levels.noise / levels.peak
     region = region & ~np.asarray(find_glare(signal))
     lit = region & np.asarray(near_spots(signal, noise))
     sigma = np.array([_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, noise, strict=True)]).T
     offset = np.arange(-12, 13)
     lone = np.exp(-0.5 * ((offset / sigma[0, :, None, None]) ** 2 + (offset[:, None] / sigma[1, :, None, None]) ** 2))
     lone, detail = np.asarray(_detail(lone)), np.asarray(_detail(signal)) * lit
-    energy = np.maximum((detail**2).sum((1, 2), float) - 0.93 * noise**2 * lit.sum((1, 2)), 1e-9) / (lone**2).sum((1, 2))
+    energy = np.maximum((detail**2).sum((1, 2), float) - 0.93 * noise**2 * lit.sum((1, 2)), 1e-9) / (lone**2).sum(
+        (1, 2)
+    )
     peak = np.clip((detail**2 * detail).sum((1, 2), float) / (lone**3).sum((1, 2)) / energy, 0.35, 1.1)
     return SpotStatistics(sigma, peak, energy / peak**2 / np.maximum(region.sum((1, 2)), 1))
 
@@ -61,6 +65,8 @@ def _width(image: np.ndarray, lit: np.ndarray, noise: float) -> list[float]:
     ratios = np.polyval(np.ones(4), np.exp(-0.25 / sigmas**2))
     widths = []
     for values, mask in ((image.T, lit.T), (image, lit)):
-        one, two = (((values[k:] - values[:-k])[mask[k:] & mask[:-k]] ** 2 - 2 * noise**2).sum(dtype=float) for k in (1, 2))
+        one, two = (
+            ((values[k:] - values[:-k])[mask[k:] & mask[:-k]] ** 2 - 2 * noise**2).sum(dtype=float) for k in (1, 2)
+        )
         widths.append(float(np.interp(two / max(one, 1e-12), ratios, sigmas)))
     return widths

@@ -14,7 +14,7 @@ Layers = list[tuple[Array, Array]]
 
 
 def stream_planes(layers: Layers, volume: Array) -> Array:
-    """(z, y, x, inputs) to (z, y, x). Planes pass through all layers a few at a time, so depth needs no overlap."""
+    """(z, y, x, inputs) to logits. Planes pass through all layers a few at a time, so depth needs no overlap."""
     depth, *plane, _ = volume.shape
     delay = len(layers)  # each layer's output lags its input by one plane
     padded = jnp.pad(volume, ((0, delay + -(depth + delay) % STEP), (0, 0), (0, 0), (0, 0)))
@@ -29,11 +29,11 @@ def stream_planes(layers: Layers, volume: Array) -> Array:
             if lag < delay:
                 inside = [(first + i >= lag) & (first + i < depth + lag) for i in range(STEP)]
                 planes = [jnp.where(real & (p > 0), p, 0) for p, real in zip(planes, inside, strict=True)]
-        return keep, jax.nn.sigmoid(jnp.concatenate(planes)[..., 0])
+        return keep, jnp.concatenate(planes)
 
     empty = [[jnp.zeros((1, *plane, kernel.shape[3]), jnp.float32)] * 2 for kernel, _ in layers]
     _, results = lax.scan(advance, empty, (STEP * jnp.arange(len(groups)), groups))
-    return results.reshape(-1, *plane)[delay : delay + depth]
+    return results.reshape(-1, *results.shape[2:])[delay : delay + depth]
 
 
 def _windows(length: int, tile: int, reach: int) -> tuple[int, list[tuple[int, int, int]]]:
@@ -47,13 +47,19 @@ def _windows(length: int, tile: int, reach: int) -> tuple[int, list[tuple[int, i
 
 @jax.jit(static_argnames="tile")
 def predict(variables: Variables, volume: Array, *, tile: int = 200) -> Array:
-    """The network's (z, y, x) output for a (z, y, x) or (z, y, x, inputs) volume.
+    """The sigmoid of `predict_logits`: what `ParticleNet.apply` gives."""
+    return jax.nn.sigmoid(predict_logits(variables, volume, tile=tile)[..., 0])
+
+
+@jax.jit(static_argnames="tile")
+def predict_logits(variables: Variables, volume: Array, *, tile: int = 200) -> Array:
+    """The network's (z, y, x, outputs) logits for a (z, y, x) or (z, y, x, inputs) volume.
 
     It works on columns of about `tile`² voxels, each with real neighbours as wide as the network reaches.
     """
     layers = folded_layers(variables)
     volume = volume.reshape(*volume.shape[:3], -1)
-    depth, rows, columns, inputs = volume.shape
+    (depth, rows, columns, inputs), outputs = volume.shape, layers[-1][0].shape[-1]
     (height, by_row), (width, by_column) = (_windows(side, tile, len(layers)) for side in (rows, columns))
 
     def fill(result: Array, window: Array) -> tuple[Array, None]:
@@ -61,9 +67,9 @@ def predict(variables: Variables, volume: Array, *, tile: int = 200) -> Array:
         column = lax.dynamic_slice(volume, (0, top, left, 0), (depth, height, width, inputs))
         y, x = top + jnp.arange(height)[:, None], left + jnp.arange(width)
         trusted = (y >= first_row) & (y < last_row) & (x >= first_column) & (x < last_column)
-        before = lax.dynamic_slice(result, (0, top, left), (depth, height, width))
-        after = jnp.where(trusted, stream_planes(layers, column.astype(jnp.float32)), before)
-        return lax.dynamic_update_slice(result, after, (0, top, left)), None
+        before = lax.dynamic_slice(result, (0, top, left, 0), (depth, height, width, outputs))
+        after = jnp.where(trusted[..., None], stream_planes(layers, column.astype(jnp.float32)), before)
+        return lax.dynamic_update_slice(result, after, (0, top, left, 0)), None
 
     windows = jnp.array(list(itertools.product(by_row, by_column)))
-    return lax.scan(fill, jnp.zeros(volume.shape[:3], jnp.float32), windows)[0]
+    return lax.scan(fill, jnp.zeros((depth, rows, columns, outputs), jnp.float32), windows)[0]

@@ -18,27 +18,42 @@ class ParticleNet(nn.Module):
 
     layers: int = 12
     channels: int = 16
+    outputs: int = 1
+    normalise: bool = True  # without it, each layer has a plain bias
 
-    @nn.compact
     def __call__(self, volumes: Array, *, train: bool = False) -> Array:
         """(batch, z, y, x, inputs) to (batch, z, y, x) intensities from 0 to 1."""
+        return nn.sigmoid(self.logits(volumes, train=train)[..., 0])
+
+    @nn.compact
+    def logits(self, volumes: Array, *, train: bool = False) -> Array:
+        """(batch, z, y, x, outputs) before the sigmoid."""
 
         def convolve(name: str, x: Array, channels: int) -> Array:
             return convolve_volumes(x, self.param(name, nn.initializers.he_normal(), (3, 3, 3, x.shape[-1], channels)))
 
         x = volumes
         for i in range(self.layers):
-            normalise = nn.BatchNorm(not train, momentum=0.95, epsilon=_EPSILON, name=f"norm{i}")
-            x = nn.relu(normalise(convolve(f"kernel{i}", x, self.channels)))
+            x = convolve(f"kernel{i}", x, self.channels)
+            if self.normalise:
+                x = nn.relu(nn.BatchNorm(not train, momentum=0.95, epsilon=_EPSILON, name=f"norm{i}")(x))
+            else:
+                x = nn.relu(x + self.param(f"bias{i}", nn.initializers.zeros, (self.channels,)))
         # Volumes are nearly empty, so the output starts dark.
-        return nn.sigmoid(convolve("head", x, 1)[..., 0] + self.param("head_bias", nn.initializers.constant(-4.0), ()))
+        return convolve("head", x, self.outputs) + self.param("head_bias", nn.initializers.constant(-4.0), ())
 
 
 def folded_layers(variables: Variables) -> list[tuple[Array, Array]]:
     """Each layer's (kernel, bias) with its stored batch statistics folded in; the head comes last."""
-    params, statistics = variables["params"], variables["batch_stats"]
+    params, statistics = variables["params"], variables.get("batch_stats")
+    count = sum(name.startswith("kernel") for name in params)
+    if not statistics:
+        return [
+            *((params[f"kernel{i}"], params[f"bias{i}"]) for i in range(count)),
+            (params["head"], params["head_bias"]),
+        ]
     layers = []
-    for i in range(len(statistics)):
+    for i in range(count):
         norm, stored = params[f"norm{i}"], statistics[f"norm{i}"]
         gain = norm["scale"] / jnp.sqrt(stored["var"] + _EPSILON)
         layers.append((params[f"kernel{i}"] * gain, norm["bias"] - stored["mean"] * gain))

@@ -16,6 +16,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
+from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.levels import clean_images
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
@@ -55,13 +56,13 @@ def check_memory(grid: Grid, settings: Settings) -> None:
     available = on_device or psutil.virtual_memory().available
     if needed > available or grid.voxels > MAX_VOXELS:
         raise InputError(
-            f"a volume of {' × '.join(map(str, grid.shape[::-1]))} voxels cannot fit in memory: {settings.method} needs "
-            f"{needed / 1e9:.3g} GB of {available / 1e9:.3g} GB available, and the limit is {MAX_VOXELS:,} voxels. "
-            "Use smaller bounds, a larger voxel_size, or --method fit --no-volume"
+            f"a volume of {' × '.join(map(str, grid.shape[::-1]))} voxels cannot fit in memory: "
+            f"{settings.method} needs {needed / 1e9:.3g} GB of {available / 1e9:.3g} GB available, and the limit is "
+            f"{MAX_VOXELS:,} voxels. Use smaller bounds, a larger voxel_size, or --method fit --no-volume"
         )
 
 
-def _solver(settings: Settings, survey: Survey) -> tuple[Solver, Any]:
+def _solver(settings: Settings, survey: Survey, magnification: float) -> tuple[Solver, Any]:
     if settings.method == "mlos":
         return lambda images, projector, _: mlos(images, projector), None
     if settings.method in ("mart", "sf-mart"):
@@ -69,7 +70,7 @@ def _solver(settings: Settings, survey: Survey) -> tuple[Solver, Any]:
         return lambda images, projector, count: iterate(images, projector, iterations=count), settings.iterations or 10
     from aipr_jax.piv import networks  # only these methods need Flax
 
-    return networks.solver(settings, survey)
+    return networks.solver(settings, survey, magnification)
 
 
 def volume_method(
@@ -82,7 +83,7 @@ def volume_method(
     if working != grid:
         log.info("particles go on outside the volume: working on %s voxels (z, y, x)", working.shape)
     check_memory(working, settings)
-    solve, weights = _solver(settings, survey)
+    solve, weights = _solver(settings, survey, pixels_per_voxel(cameras, grid))
     projector = make_projector(cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens)
     solve = jax.jit(solve, compiler_options=WIDE_VECTORS)
     # MLOS goes with a particle's brightness to the power of the number of cameras.

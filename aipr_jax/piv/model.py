@@ -32,7 +32,8 @@ class Model:
 def save_model(model: Model, path: Path) -> None:
     arrays = flatten_dict({str(i): stage for i, stage in enumerate(model.stages)}, sep="/")
     description = {"method": model.method, "trained_for": model.trained_for, "training": model.training}
-    write_weights(path, {name: np.array(array, np.float32) for name, array in arrays.items()}, description)
+    stored = np.float16 if model.method == "aipr-loop" else np.float32  # halves its many stages
+    write_weights(path, {name: np.array(array, stored) for name, array in arrays.items()}, description)
 
 
 def load_model(method: str, path: Path | str | None = None) -> Model:
@@ -41,5 +42,5 @@ def load_model(method: str, path: Path | str | None = None) -> Model:
     arrays, description = read_weights(path / MODEL_FILE if path.is_dir() else path)
     if description["method"] != method:
         raise InputError(f"{path}: this model is for --method {description['method']}, not {method}")
-    stages = unflatten_dict(arrays, sep="/")
+    stages = unflatten_dict({name: array.astype(np.float32) for name, array in arrays.items()}, sep="/")
     return Model(stages=tuple(stages[str(i)] for i in range(len(stages))), **description)

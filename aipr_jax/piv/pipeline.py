@@ -39,7 +39,7 @@ def reconstruct(
     experiment: Experiment | Path | str,
     out: Path | str,
     *,
-    frames: slice = slice(None),  # noqa: B008
+    frames: slice = slice(None),
     overwrite: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     **settings: Any,

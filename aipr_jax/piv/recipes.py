@@ -48,8 +48,11 @@ def _random_views(count: int, rng: np.random.Generator) -> list[View]:
     return [(tilt + rng.uniform(-2, 2), turn + 360 * j / count + rng.uniform(-4, 4)) for j in range(count)]
 
 
-def mixed_recipe(grid: Grid = FIELD) -> Recipe:
-    """Three to six cameras, around the axis or in line, with a wide range of seeding, spots, noise and saturation."""
+def mixed_recipe(grid: Grid = FIELD, overfill: int = 0) -> Recipe:
+    """Three to six cameras, around the axis or in line, with a wide range of seeding, spots, noise and saturation.
+
+    In the laboratory-like fields, particles go on for `overfill` voxels past the sides.
+    """
     side = int(np.ceil((max(grid.shape[1:]) * 1.1 + 0.6 * grid.shape[0] + 12) / 32) * 32)  # one size, one compilation
 
     def draw(rng: np.random.Generator) -> Setup:
@@ -73,8 +76,26 @@ def mixed_recipe(grid: Grid = FIELD) -> Recipe:
                 ceiling=rng.uniform(400, 800),
             ),
         }[kind]
-        return Setup(cameras, grid, (side, side), replace(conditions, sigma=sigma))
+        return Setup(
+            cameras,
+            grid,
+            (side, side),
+            replace(conditions, sigma=sigma, overfill=overfill * (conditions.background > 0)),
+        )
 
     return Recipe(
-        draw, {"name": "mixed", "cameras": [3, 6], "ppp": [0.003, 0.32], "sigma": [0.55, 1.2], "shape": grid.shape}
+        draw,
+        {
+            "name": "mixed",
+            "cameras": [3, 6],
+            "ppp": [0.003, 0.32],
+            "sigma": [0.55, 1.2],
+            "shape": grid.shape,
+            "overfill": overfill,
+        },
     )
+
+
+def preset_recipe(preset: str, method: str) -> Recipe:
+    """The recipe "paper" or "mixed". Only `aipr-loop` places light, so only it must meet light from outside."""
+    return paper_recipe() if preset == "paper" else mixed_recipe(overfill=80 if method == "aipr-loop" else 0)

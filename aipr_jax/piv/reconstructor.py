@@ -30,7 +30,8 @@ class Reconstructor:
         spots = np.asarray(_count_spots(images, self.survey.valid, self.survey.levels))
         if spots.min() < 0.02 * np.median(spots[spots > spots.min()] if np.ptp(spots) else 0) - 0.2:
             raise InputError(
-                f"the image of camera {spots.argmin() + 1} is blank: it shows {spots.min()} particles, and another {spots.max()}"
+                f"the image of camera {spots.argmin() + 1} is blank: "
+                f"it shows {spots.min()} particles, and another {spots.max()}"
             )
         return self.method(images)
 

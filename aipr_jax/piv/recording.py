@@ -89,7 +89,8 @@ def _calibrate(path: Path, table: CameraTable, volume: VolumeTable) -> MarkerFit
     if not fit.rms <= _WORST_MARKER_RMS:
         worst = np.linalg.norm(fit.residuals, axis=1).argmax()
         raise InputError(
-            f"{path}: no camera fits these markers ({fit.rms:.3g} pixels rms, worst at {markers.points[worst].tolist()}); "
+            f"{path}: no camera fits these markers ({fit.rms:.3g} pixels rms, "
+            f"worst at {markers.points[worst].tolist()}); "
             "check the order of the columns, and for misplaced markers"
         )
     log.info("%s: %s from %d markers, residual %.3f pixels rms", path.name, fit.model, len(markers.points), fit.rms)

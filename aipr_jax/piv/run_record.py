@@ -66,7 +66,7 @@ def new_record(settings: Record, experiment: Experiment) -> Record:
     return {
         "format_version": FORMAT_VERSION,
         "aipr_jax": version("aipr_jax"),
-        "conventions": "volumes (z, y, x); points (x, y, z); pixels (column, row), (0, 0) the centre of the top-left one",
+        "conventions": "volumes (z, y, x); points (x, y, z); pixels (column, row), from the top-left one's centre",
         "settings": settings,
         "dt": experiment.file.timing.dt,
         "frames": [],

@@ -15,7 +15,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, sees
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
 from aipr_jax.imaging.filters import block_reduce
-from aipr_jax.imaging.levels import Levels, clean_images, measure_levels, remove_background, spot_mask
+from aipr_jax.imaging.levels import Levels, clean_images, measure_levels, spot_mask
 from aipr_jax.imaging.spot_statistics import SpotStatistics, measure_spots
 
 log = logging.getLogger(__name__)
@@ -92,8 +92,7 @@ def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid:
         raise NoParticlesError(
             f"the image of camera {levels.peak.argmin() + 1} is blank: it shows no particles in the volume"
         )
-    signal = np.asarray(remove_background(images, valid, levels.noise)) / levels.peak[:, None, None]
-    statistics = measure_spots(signal, levels.noise / levels.peak, on_volume)
+    statistics = measure_spots(images, valid, on_volume, levels)
     cleaned = clean_images(images, valid, levels)
     bright = np.asarray(spot_mask(cleaned, levels.noise / levels.peak)) & on_volume & (np.asarray(cleaned) > 0.4)
     spots, details = [np.argwhere(mask)[:, ::-1] for mask in bright], np.asarray(detail(cleaned))

@@ -1,9 +1,8 @@
-"""Trains a reconstruction network."""
+"""Trains the reconstruction networks."""
 
-import csv
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import jax
@@ -11,96 +10,172 @@ import numpy as np
 import optax
 from jax import Array
 
-from aipr_jax.io.atomic import replacing
 from aipr_jax.models.inference import predict
 from aipr_jax.models.particle_net import ParticleNet, Variables, dice_loss
+from aipr_jax.piv import loop
 from aipr_jax.piv.model import MODEL_FILE, Model, save_model
 from aipr_jax.piv.recipes import Recipe
+from aipr_jax.piv.schedule import Schedule
 from aipr_jax.piv.training_data import Example, cut_batch, draw_field
+from aipr_jax.piv.training_report import write_report
 from aipr_jax.tomo.mart import mlos
 from aipr_jax.tomo.metrics import quality
 from aipr_jax.training.loop import History, Task, train
-from aipr_jax.training.step import Tree
+from aipr_jax.training.step import Loss, Tree
 
 _TRAINING, _VALIDATION, _BATCHES = range(3)  # separate random streams
+_HELD_OUT = 4  # fields
+
+Progress = Callable[[int, int, str], None]  # steps done, their total, and the latest score
 
 
 @dataclass(frozen=True)
-class Schedule:
-    steps: int = 8000
-    batch: int = 2
-    block: tuple[int, int, int] = (32, 32, 32)  # z, y, x of a sub-field
-    learning_rate: float = 3e-3  # Adam's, at the top of a warm-up and cosine decay
-    fields: int = 12  # held in memory at a time
-    checkpoint_every: int = 250  # steps; `aipr` also draws new fields then
-    seed: int = 0
+class _Run:
+    recipe: Recipe
+    schedule: Schedule
+    out: Path
+    on_progress: Progress
+    history: History
+
+    def train_stage(
+        self,
+        stage: int,
+        start: Variables,
+        loss: Loss,
+        examples: Callable[[int], Sequence[Example]],
+        block: Sequence[int],
+        validate: Callable[[Variables], float],
+    ) -> Variables:
+        schedule, before = self.schedule, list(self.history)
+
+        def batch(step: int) -> Example:
+            return cut_batch(
+                examples(step), block, schedule.batch, (schedule.seed, _BATCHES, stage * schedule.steps + step)
+            )
+
+        def report(step: int, history: History) -> None:
+            if len(before) + len(history) > len(self.history):
+                self.history[:] = before + [{"stage": stage + 1, **row} for row in history]
+                if jax.process_index() == 0:
+                    write_report(self.out, self.history, schedule.steps)
+            score = f"validation Q {self.history[-1]['validation_q']:.3f}" if self.history else ""
+            self.on_progress(stage * schedule.steps + step, schedule.stages * schedule.steps, score)
+
+        rate = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 30, schedule.steps + 1)
+        # A finished run can be given more stages, since no stage depends on later ones.
+        settings = {**asdict(replace(schedule, stages=1)), "recipe": self.recipe.description}
+        task = Task(
+            loss,
+            optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate)),
+            batch,
+            lambda params, statistics: {"validation_q": validate({"params": params, "batch_stats": statistics})},
+            settings,
+        )
+        state, history = train(
+            task,
+            start["params"],
+            start.get("batch_stats", {}),
+            self.out / "checkpoints" / f"stage_{stage + 1}",
+            steps=schedule.steps,
+            checkpoint_every=schedule.checkpoint_every,
+            seed=schedule.seed,
+            on_progress=report,
+        )
+        report(schedule.steps, history)
+        return {"params": state.params, "batch_stats": state.statistics}
 
 
-def _train_network(
-    network: ParticleNet,
-    start: Variables,
-    examples: Callable[[int], Sequence[Example]],
-    held_out: Sequence[Example],
-    schedule: Schedule,
-    folder: Path,
-    recipe: Recipe,
-    on_progress: Callable[[int, History], None],
-) -> tuple[Variables, History]:
+def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress: Progress = lambda *_: None) -> Model:
+    """Trains on scenes that the recipe makes on the fly, resuming from any checkpoints in `out`.
+
+    Leaves model.safetensors, metrics.csv and learning_curve.png there. With several processes, all call this alike.
+    """
+    run = _Run(recipe, schedule, Path(out), on_progress, [])
+    stages = (_train_aipr(run),) if schedule.method == "aipr" else tuple(_train_loop(run))
+    model = Model(schedule.method, stages, recipe.description, asdict(schedule))
+    if jax.process_index() == 0:
+        save_model(model, run.out / MODEL_FILE)
+    return model
+
+
+def _initial(network: ParticleNet, inputs: int, seed: int) -> Variables:
+    return jax.jit(network.init)(jax.random.key(seed), np.zeros((1, 4, 4, 4, inputs), np.float32))
+
+
+def _train_aipr(run: _Run) -> Variables:
+    network, schedule = ParticleNet(), run.schedule
+
+    def example(*seed: int) -> Example:
+        field = draw_field(run.recipe, (schedule.seed, *seed))
+        return Example(np.asarray(mlos(field.images, field.projector, geometric_mean=True))[..., None], field.truth)
+
+    @functools.lru_cache(1)
+    def pool(index: int) -> list[Example]:
+        return [example(_TRAINING, index, i) for i in range(schedule.fields)]
+
+    def middle(whole: Example) -> Example:
+        window = tuple(slice(max(0, side // 2 - 32), side // 2 + 32) for side in whole.truth.shape)
+        return Example(*(array[window].copy() for array in whole))
+
     def loss(params: Tree, statistics: Tree, batch: Example, _key: Array) -> tuple[Array, Tree]:
         variables = {"params": params, "batch_stats": statistics}
         predicted, changed = network.apply(variables, batch.inputs, train=True, mutable=["batch_stats"])
         return dice_loss(predicted, batch.truth), changed["batch_stats"]
 
-    def batch(step: int) -> Example:
-        return cut_batch(examples(step), schedule.block, schedule.batch, (schedule.seed, _BATCHES, step))
+    def validate(variables: Variables) -> float:
+        return float(np.mean([quality(predict(variables, inputs), truth) for inputs, truth in held_out]))
 
-    def validate(params: Tree, statistics: Tree) -> dict[str, float]:
-        variables = {"params": params, "batch_stats": statistics}
-        return {"validation_q": float(np.mean([quality(predict(variables, e.inputs), e.truth) for e in held_out]))}
-
-    rate = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 30, schedule.steps + 1)
-    optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
-    task = Task(loss, optimiser, batch, validate, {**asdict(schedule), "recipe": recipe.description})
-    state, history = train(
-        task,
-        start["params"],
-        start["batch_stats"],
-        folder,
-        steps=schedule.steps,
-        checkpoint_every=schedule.checkpoint_every,
-        seed=schedule.seed,
-        on_progress=on_progress,
+    held_out = [middle(example(_VALIDATION, i)) for i in range(min(_HELD_OUT, schedule.fields))]
+    start = _initial(network, 1, schedule.seed)
+    return run.train_stage(
+        0, start, loss, lambda step: pool(step // schedule.checkpoint_every), schedule.block, validate
     )
-    return {"params": state.params, "batch_stats": state.statistics}, history
 
 
-def _middle(example: Example) -> Example:
-    window = tuple(slice(max(0, side // 2 - 32), side // 2 + 32) for side in example.truth.shape)
-    return Example(example.inputs[window].copy(), example.truth[window].copy())
+class _LoopField:
+    """A field on its way through the stages."""
+
+    def __init__(self, recipe: Recipe, seed: Sequence[int]) -> None:
+        field = draw_field(recipe, seed)
+        self.images, self.projector = field.images / field.spot_peak[:, None, None].astype(np.float32), field.projector
+        self.start = loop.first_estimate(self.images, self.projector)
+        self.truth = np.asarray(loop.to_cells(np.minimum(field.truth, 1).astype(np.float16)))
+        self.inputs = np.asarray(loop.stage_inputs(self.start, self.start, self.images, self.projector))
+
+    def estimate(self, variables: Variables) -> Array:
+        return loop.apply_stage(variables, self.inputs, self.projector.shape)
+
+    def advance(self, variables: Variables) -> None:
+        self.inputs = np.asarray(loop.stage_inputs(self.estimate(variables), self.start, self.images, self.projector))
 
 
-def train_aipr(recipe: Recipe, out: Path, schedule: Schedule, on_progress: Callable[[int, History], None]) -> Model:
-    def example(*seed: int) -> Example:
-        field = draw_field(recipe, (schedule.seed, *seed))
-        return Example(np.asarray(mlos(field.images, field.projector, geometric_mean=True))[..., None], field.truth)
+def _train_loop(run: _Run) -> Iterator[Variables]:
+    """One stage after another, each from the weights of the last and on the fields as the earlier ones left them."""
+    schedule = run.schedule
+    fields = [_LoopField(run.recipe, (schedule.seed, _TRAINING, i)) for i in range(schedule.fields)]
+    held_out = [_LoopField(run.recipe, (schedule.seed, _VALIDATION, i)) for i in range(min(_HELD_OUT, schedule.fields))]
 
-    @functools.lru_cache(1)
-    def pool(round_: int) -> list[Example]:
-        return [example(_TRAINING, round_, i) for i in range(schedule.fields)]
+    def loss(params: Tree, statistics: Tree, batch: Example, _key: Array) -> tuple[Array, Tree]:
+        logits = loop.corrected_logits(
+            loop.NETWORK.apply({"params": params}, batch.inputs, method="logits"), batch.inputs
+        )
+        inner = np.s_[:, 1:-1, 1:-1, 1:-1]  # a sub-field's rim lacks its neighbours
+        return optax.sigmoid_binary_cross_entropy(logits[inner], batch.truth[inner]).mean(), statistics
 
-    network = ParticleNet()
-    start = jax.jit(network.init)(jax.random.key(schedule.seed), np.zeros((1, 4, 4, 4, 1), np.float32))
-    held_out = [_middle(example(_VALIDATION, i)) for i in range(min(4, schedule.fields))]
-    variables, history = _train_network(
-        network,
-        start,
-        lambda step: pool(step // schedule.checkpoint_every),
-        held_out,
-        schedule,
-        out / "checkpoints",
-        recipe,
-        on_progress,
-    )
-    model = Model("aipr", (variables,), recipe.description, asdict(schedule))
-    save_model(model, out / MODEL_FILE)
-    return model
+    def validate(variables: Variables) -> float:
+        return float(np.mean([quality(loop.to_cells(field.estimate(variables)), field.truth) for field in held_out]))
+
+    variables = _initial(loop.NETWORK, loop.INPUTS, schedule.seed)
+    variables["params"]["head"] *= 0.1
+    for stage in range(schedule.stages):
+        for field in fields + held_out if stage else []:
+            field.advance(variables)
+        variables = run.train_stage(
+            stage,
+            variables,
+            loss,
+            lambda _: [Example(f.inputs, f.truth) for f in fields],
+            [side // 2 for side in schedule.block],
+            validate,
+        )
+        yield variables

@@ -23,6 +23,7 @@ class Conditions:
     size_spread: float = 0.0  # relative range of spot widths from particle to particle
     glint: float = 0.0  # log-normal spread of one particle's brightness from camera to camera
     optics_spread: float = 0.0  # relative range of each camera's gain, and of its blur along each axis
+    blur: tuple[tuple[float, ...], ...] = ()  # per camera, factors on the spot width along columns and rows
     peak: float = 800.0  # counts at brightness 1
     background: float = 0.0  # counts, uneven across the image
     ceiling: float = 65535.0  # counts at which the sensor saturates
@@ -91,8 +92,8 @@ def photograph(
     image_std = c.peak * c.sigma * np.sqrt(np.pi * c.ppp * (1 + c.dimmest + c.dimmest**2) / 3)
     row, column = np.indices(image_shape)
     images = []
-    for camera in cameras:
-        gain, *blur = 1 + c.optics_spread * rng.uniform(-1, 1, 3)
+    for camera, own_blur in zip(cameras, c.blur or [(1, 1)] * len(cameras), strict=True):
+        gain, *blur = (1 + c.optics_spread * rng.uniform(-1, 1, 3)) * np.array([1, *own_blur])
         peak = c.peak * gain * particles.intensity * rng.lognormal(0, c.glint, len(particles))
         image = draw_spots(camera.project(particles.positions), peak, np.maximum(width * blur, 0.3), image_shape)
         waves = rng.normal(0, 1 / 250, 2)

@@ -28,7 +28,7 @@ Rays = list[Array]  # per sweep, (cameras, rows, columns)
 def rays_of(images: Array, projector: Projector) -> Rays:
     """Each ray's image value."""
     chex.assert_shape(images, projector.images_shape)
-    images = match_voxels(jnp.where(jnp.isfinite(images), images, 0).astype(jnp.float32), projector)
+    images = match_voxels(jnp.where(jnp.isfinite(images) & (images > 0), images, 0).astype(jnp.float32), projector)
     images = convolve(images, _UNDO_INTERPOLATION)
 
     def sample(sweep: Sweep) -> Array:

@@ -1,0 +1,51 @@
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+
+import aipr_jax
+
+SHARED = Path(__file__).parents[2] / "shared" / "data" / "piv"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """One cache for this run's workers and subprocesses, away from the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+@pytest.fixture(scope="session")
+def rig():
+    """Cameras, grid and image shape, with a different length on each axis. Shared, so that tests share compilations."""
+    grid = aipr_jax.Grid.centred((48, 96, 120), 0.05)
+    cameras, image_shape = aipr_jax.make_rig(grid, distance=3000)
+    return cameras, grid, image_shape
+
+
+@pytest.fixture(scope="session")
+def scenes(rig):
+    return [aipr_jax.make_scene(*rig, aipr_jax.Conditions(ppp=0.04), seed) for seed in range(3)]
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory, scenes):
+    return aipr_jax.write_experiment(tmp_path_factory.mktemp("stored"), scenes)
+
+
+@pytest.fixture
+def experiment(stored, tmp_path):
+    """A three-frame experiment file that a test may damage."""
+    return shutil.copytree(stored.parent, tmp_path / "Messung [é] 1") / stored.name
+
+
+@pytest.fixture
+def recordings():
+    if not SHARED.is_dir():
+        pytest.skip("other people's recordings are not part of the project; they belong in ../shared/data/piv")
+    return SHARED

@@ -1,0 +1,57 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from aipr_jax import InputError, Model, ParticleNet, dice_loss, load_model, predict
+from aipr_jax.models.convolution import convolve_volumes
+from aipr_jax.piv.loop import from_cells, to_cells
+from aipr_jax.piv.model import save_model
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("depth", [1, 4, 7])
+def test_convolution_equals_flax(depth):
+    x, kernel = RNG.normal(size=(2, depth, 5, 6, 3)).astype("f"), RNG.normal(size=(3, 3, 3, 3, 4)).astype("f")
+    expected = nn.Conv(4, (3, 3, 3), use_bias=False, precision="highest").apply({"params": {"kernel": kernel}}, x)
+    assert_allclose(jax.jit(convolve_volumes)(x, kernel), expected, atol=1e-4)
+
+
+def test_tiled_inference_equals_the_module_on_the_shipped_weights():
+    (variables,) = load_model("aipr").stages
+    assert [variables["params"][f"kernel{i}"].shape[-1] for i in range(12)] == [16] * 12
+    volume = RNG.random((9, 45, 58), np.float32) ** 3
+    expected = jax.jit(ParticleNet().apply)(variables, volume[None, ..., None])[0]
+    assert np.ptp(expected) > 0.02
+    assert_allclose(predict(variables, volume, tile=11), expected, atol=2e-5)
+
+
+def test_dice_loss_in_closed_form():
+    truth = RNG.random((2, 9, 9, 9), np.float32)
+    assert dice_loss(truth, truth) == pytest.approx(0, abs=1e-5)
+    assert dice_loss(truth / 2, truth) == pytest.approx(0.2, abs=1e-5)
+
+
+def test_cells_hold_neighbouring_voxels():
+    volume = RNG.random((5, 6, 7), np.float32)
+    assert_allclose(to_cells(volume)[1, 2, 0], volume[2:4, 4:6, :2].ravel())
+    assert_allclose(from_cells(to_cells(volume), volume.shape), volume)
+
+
+def test_a_model_keeps_its_description_and_damage_is_an_error(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_model(Model("aipr", ({"params": {"head": np.arange(6.0)}},), {"ppp": [0.1, 0.2]}, {"steps": 3}), path)
+    model = load_model("aipr", tmp_path)
+    assert model.trained_for == {"ppp": [0.1, 0.2]}
+    assert_allclose(model.stages[0]["params"]["head"], np.arange(6))
+    with pytest.raises(InputError, match="is for --method aipr,"):
+        load_model("aipr-loop", path)
+    whole = path.read_bytes()
+    for damaged in (whole[:-1] + b"\x01", whole[:-5]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged"):
+            load_model("aipr", path)
+    with pytest.raises(InputError, match="no such model"):
+        load_model("aipr", tmp_path / "absent")
