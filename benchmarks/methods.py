@@ -59,7 +59,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peer")
     args = parser.parse_args()
-    print("| method | set-up and compilation, s | warm frame, s | peak GB | peer, s | peer / ours |\n" + "|---" * 6 + "|")
+    print(
+        "| method | set-up and compilation, s | warm frame, s | peak GB | peer, s | peer / ours |\n" + "|---" * 6 + "|"
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = args.experiment or write_scene(Path(folder), args.quick, args.ppp)
         for name in args.methods:

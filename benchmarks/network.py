@@ -66,7 +66,8 @@ def main() -> None:
         results.append((time.perf_counter() - started, output))
         (our_seconds, our_output), seconds = results[0], results[-1][0]
         difference = abs(output - our_output).max()
-        print(f"| {name} | {seconds:.2f} | {volume.size / seconds / 1e6:.2f} | {seconds / our_seconds:.1f} | {difference:.0e} |")
+        rate = volume.size / seconds / 1e6
+        print(f"| {name} | {seconds:.2f} | {rate:.2f} | {seconds / our_seconds:.1f} | {difference:.0e} |")
 
 
 if __name__ == "__main__":

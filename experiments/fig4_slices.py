@@ -1,6 +1,6 @@
 """AI-PR Fig. 4: central slices of the truth and of each reconstruction, at 0.15 ppp.
 
-    python experiments/fig4_slices.py [--quick]
+python experiments/fig4_slices.py [--quick]
 """
 
 from paper import paper_scene, parse, reconstructions

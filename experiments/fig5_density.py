@@ -1,6 +1,6 @@
 """AI-PR Fig. 5: Q against seeding density, without noise.
 
-    python experiments/fig5_density.py [--quick]
+python experiments/fig5_density.py [--quick]
 """
 
 from paper import parse, sweep

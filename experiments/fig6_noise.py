@@ -1,6 +1,6 @@
 """AI-PR Fig. 6: Q against image noise, at 0.15 ppp.
 
-    python experiments/fig6_noise.py [--quick]
+python experiments/fig6_noise.py [--quick]
 """
 
 from paper import parse, sweep

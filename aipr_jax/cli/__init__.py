@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments)
     except (InputError, OSError, MemoryError) as error:
-        console.print(f"error: {error or 'out of memory'}")
+        console.print(f"error: {str(error) or 'out of memory'}")
         sys.exit(1)
     except KeyboardInterrupt:
         console.print("interrupted; what was finished is kept, and the same command resumes")

@@ -27,7 +27,7 @@ def keep_compilations() -> None:
     """Caches compiled code on disk, so that a second run starts at once. JAX's own setting takes precedence."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("aipr_jax") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

@@ -178,9 +178,8 @@ def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pac
         sharpened = sharpen(materialise(residual_of(explain(state[0]), frame)), frame)
 
         def improve(i: Array, state: tuple[Swarm, Swarm]) -> tuple[Swarm, Swarm]:
-            return _store(
-                state, i, _improve(*_chunk(state, i), _chunk(links, i), sharpened, frame, optics, misfit, pace)
-            )
+            some, velocity = _chunk(state, i)
+            return _store(state, i, _improve(some, velocity, _chunk(links, i), sharpened, frame, optics, misfit, pace))
 
         return lax.fori_loop(0, chunks, improve, state)
 
@@ -193,4 +192,5 @@ def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pac
         spots, _ = _spots(_chunk(swarm, i), _chunk(links, i), frame)
         return _moments(images[0], spots, cameras), _moments(images[1], spots, cameras).level
 
-    return Fitted(swarm, links, *tabulate(measure), model, residual)
+    moments, detail = tabulate(measure)
+    return Fitted(swarm, links, moments, detail, model, residual)

@@ -8,9 +8,9 @@ from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 
 _DIMMEST = 0.06  # of a typical particle
-_LEAST_INDEPENDENCE = 0.915
-_MOST_UNEXPLAINED = 0.7
-_MOST_CROWDED_ERROR = 0.0025  # model error × load²: the more crowded, the more ghosts a small error hides
+# By load: the more crowded the images, the more ghosts a small residual hides.
+_LOADS, _MOST_UNEXPLAINED = (0.02, 0.1, 0.2, 0.35), (0.7, 0.38, 0.1, 0.03)
+_LEAST_INDEPENDENCE = 0.92, 0.96, 0.96, 0.96
 
 
 def model_error(state: State, rig: FitRig) -> float:
@@ -62,22 +62,20 @@ def uncertainty(state: State, rig: FitRig) -> np.ndarray:
 class Verdict:
     unexplained: float  # `model_error`
     independence: float  # `State.independence`, before the last pruning could flatter it
-    load: float
+    load: float  # `FitRig.load`
+    ppp: float
 
     @property
     def matched(self) -> bool:
         """Whether particles that all cameras agree on explain most of the light."""
-        return self.unexplained < _MOST_UNEXPLAINED
+        return self.unexplained < _MOST_UNEXPLAINED[0]
 
     @property
     def resolved(self) -> bool:
         """Whether the particles are real ones, and not ghosts that add up to the same images."""
-        return (
-            self.matched
-            and self.independence > _LEAST_INDEPENDENCE
-            and self.unexplained * self.load**2 < _MOST_CROWDED_ERROR
-        )
+        least, most = (np.interp(self.load, _LOADS, limits) for limits in (_LEAST_INDEPENDENCE, _MOST_UNEXPLAINED))
+        return bool(self.independence > least and self.unexplained < most)
 
 
 def judge(state: State, rig: FitRig, independence: float) -> Verdict:
-    return Verdict(model_error(state, rig), independence, rig.load)
+    return Verdict(model_error(state, rig), independence, rig.load, float(rig.spots.ppp.mean()))

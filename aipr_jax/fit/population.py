@@ -41,14 +41,13 @@ def propose(
     )
     results = []
     for j, floor in enumerate(floors):
-        seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor)) - np.float32(
-            [[frame.window]] * 2 + [[0]]
-        )
+        seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor))
+        seeds[:2] -= frame.window
         seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % CHUNK)), constant_values=np.nan)
         for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0):
             results.append(_follow(chunk[:2], chunk[2], j, clues.finer, frame, _UNSEEN_SHARE, rig.segments))
     found = np.concatenate(
-        [np.zeros((4, 0), np.float32), *(_best(*r, per_line, 0.85 * floors.mean()) for r in results)], 1
+        [np.zeros((4, 0), np.float32), *(_best(lines, per_line, 0.85 * floors.mean()) for lines in results)], 1
     )
     found = found[:, np.argsort(-found[3])]
     cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
@@ -67,13 +66,13 @@ def _refined_peaks(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.array([column + offset[0], row + offset[1], height], np.float32)
 
 
-def _best(scores: Array, along: Array, ends: Array, per_line: int, floor: float) -> np.ndarray:
+def _best(followed: tuple[Array, Array, Array], per_line: int, floor: float) -> np.ndarray:
     """(4, n) position and score."""
-    score, (near, far) = np.array(scores), np.asarray(ends)
+    score, along, (near, far) = map(np.array, followed)
     lines, found = np.arange(score.shape[1]), []
     for _ in range(min(per_line, len(score))):
         best = score.argmax(0), lines
-        found.append(np.vstack([near + (far - near) * np.asarray(along)[best], score[best]])[:, score[best] > floor])
+        found.append(np.vstack([near + (far - near) * along[best], score[best]])[:, score[best] > floor])
         score[best] = 0
     return np.concatenate(found, 1)
 
@@ -86,10 +85,10 @@ def in_memory_order(swarm: Swarm, rig: FitRig) -> Swarm:
     return swarm.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
 
 
-def merge(swarm: Swarm, rig: FitRig) -> Swarm:
+def merge(swarm: Swarm, rig: FitRig, misfit_share: float) -> Swarm:
     """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once."""
     tree = KDTree((rig.metric @ swarm.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
-    pairs = tree.query_pairs(rig.merge_radius, output_type="ndarray")
+    pairs = tree.query_pairs(rig.merge_radius(misfit_share), output_type="ndarray")
     first_pair = np.full(len(swarm.brightness), len(pairs))
     np.minimum.at(first_pair, pairs.ravel(), np.arange(len(pairs)).repeat(2))
     kept, gone = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)].T

@@ -1,8 +1,7 @@
 """What the fit knows before it sees a frame, and how it takes a frame in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background
-from aipr_jax.imaging.spot_statistics import SpotStatistics, find_glare, near_spots
-
-_CHANCE_OF_MERGING = 0.005  # for a real particle, with another that happens to lie close
+from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_glare, near_spots
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class FitRig:
     @property
     def spread_range(self) -> tuple[float, float]:
         """Of size and glint. Crowded images cannot pay for such freedom."""
-        return 0.015, float(np.interp(self.load, [0.17, 0.22], [0.25, 0.015]))
+        return 0.015, float(np.interp(self.load, [0.18, 0.23], [0.25, 0.015]))
 
     @property
     def slip_range(self) -> tuple[float, float]:
@@ -79,18 +76,18 @@ class FitRig:
         widest = float(np.clip(0.005 / max(self.spots.ppp.mean() * self.sigma**2, 1e-9), 0.02, 0.5))
         return max(0.01, 0.8 * widest * self.sparseness), widest
 
-    @cached_property
-    def expected_count(self) -> float:
-        return float(np.mean(self.spots.ppp * self.valid.sum((1, 2))))
-
     @property
-    def merge_radius(self) -> float:
+    def expected_count(self) -> float:
+        return float(self.spots.number.mean())
+
+    def merge_radius(self, misfit_share: float) -> float:
         """Pixels, rms over the cameras, within which two particles are taken for one.
 
-        An imperfect spot model splits particles in two, so the radius is as wide as real neighbours allow.
+        An imperfect spot model splits particles in two, and so does noise. The worse the misfit, as a share
+        of the light, the greater the chance that is accepted of merging a real neighbour.
         """
         density = max(self.spots.ppp.mean() / self.depth, 1e-12) / np.linalg.det(self.metric)
-        rare = (_CHANCE_OF_MERGING / (4 / 3 * np.pi * density)) ** (1 / 3)
+        rare = ((0.004 + 0.07 * min(misfit_share, 0.25)) / (4 / 3 * np.pi * density)) ** (1 / 3)
         return float(np.clip(rare, 0.8 * self.sigma, max(2.2 * self.sigma, 5 * self.slip_range[0])))
 
     @property
@@ -141,30 +138,36 @@ def make_fit_rig(
     )
 
 
-def take_frame(images: np.ndarray, rig: FitRig) -> tuple[Frame, Array]:
-    """(cameras, rows, columns) counts as a `Frame`, and the canvas of the pixels on the volume that are near spots."""
-    *canvases, lit = _canvases(images, rig.valid, rig.on_volume, rig.levels, rig.spots, rig.window)
+def take_frame(images: np.ndarray, rig: FitRig) -> tuple[FitRig, Frame, Array]:
+    """From (cameras, rows, columns) counts: the rig with their seeding, their `Frame`, and its lit pixels."""
+    (signal, usable, saturated, visible), lit, spots = _canvases(
+        images, rig.valid, rig.on_volume, rig.levels, rig.spots, rig.window
+    )
+    rig = replace(rig, spots=jax.device_get(spots))
     # The less noise there is to amplify, the harder the residual can be sharpened.
     noise = rig.noise.mean()
-    blur, sharpening = (
-        rig.sigma * min(1.33, 0.9 + 3 * noise),
-        np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95),
+    blur = jnp.float32(rig.sigma * min(1.33, 0.9 + 3 * noise))
+    sharpening = jnp.float32(np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95))
+    return (
+        rig,
+        Frame(signal, usable, saturated, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, rig.window),
+        lit,
     )
-    return Frame(
-        *canvases, rig.cameras, jnp.asarray(rig.box), jnp.float32(blur), jnp.float32(sharpening), rig.window
-    ), lit
 
 
 @jax.jit(static_argnames="window")
 def _canvases(
     images: Array, valid: Array, on_volume: Array, levels: Levels, spots: SpotStatistics, window: int
-) -> list[Array]:
+) -> tuple[tuple[Array, Array, Array, Array], Array, SpotStatistics]:
+    def canvas(array: Array) -> Array:
+        return jnp.pad(array, ((0, 0), (window, window), (window, window)))
+
     signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
-    usable = valid & ~find_glare(signal)
-    lit = usable & on_volume & near_spots(signal, levels.noise / levels.peak)
-    saturated = images >= levels.ceiling[:, None, None]
-    border = (0, 0), (window, window), (window, window)
-    signal, usable, saturated, lit = (
-        jnp.pad(a, border) for a in (signal / spots.peak[:, None, None], usable, saturated, lit)
-    )
-    return [signal, usable, saturated, gaussian_blur(usable.astype(jnp.float32), 0.7 * spots.sigma.mean(), 2), lit]
+    noise, usable = levels.noise / levels.peak, valid & ~find_glare(signal)
+    lit = usable & near_spots(signal, noise)
+    number, _ = count_spots(signal, noise, lit, spots.sigma, spots.peak)
+    _, ppp = count_spots(signal, noise, lit & on_volume, spots.sigma, spots.peak)
+    saturated = canvas(images >= levels.ceiling[:, None, None])
+    visible = gaussian_blur(canvas(usable).astype(jnp.float32), 0.7 * spots.sigma.mean(), 2)
+    canvases = canvas(signal / spots.peak[:, None, None]), canvas(usable), saturated, visible
+    return canvases, canvas(lit & on_volume), spots._replace(number=number, ppp=ppp)

@@ -1,7 +1,7 @@
 """The rounds of the particle fit: propose, descend, prune and learn, until nothing more is gained."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,25 +19,33 @@ from aipr_jax.geometry.particles import Particles
 log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 80
+_CROWDED = 0.2  # load
+_NOISY = 0.04  # of a typical particle's peak
 _STRICT = 0.35  # a pruning that leaves only what will be reported; it also shakes the fit out of poor minima
-_PROGRESS = 0.95  # the misfit must fall by this factor from one strict pruning to the next
-_START = Pace(12, 0.45, 0.8)
-_MEND = Pace(5, 0.5, 0.7)  # after a pruning
-_POLISH = Pace(8, 0.4, 0.7)
+_PROGRESS = 0.95  # the misfit beyond most of the noise must fall by this factor from one strict pruning to the next
+_POLISH = Pace(10, 0.35, 0.8)
 
 
-class _Plan(NamedTuple):
-    pace: Pace  # after new particles are added
+class _Round(NamedTuple):
+    share: float  # new particles tried, over the number expected
+    per_line: int  # and on each line of sight
     seed_level: float  # of the residual's rms: lower peaks are not followed
-    per_line: int  # new particles tried on each line of sight
-    lax: float  # strictness of the usual pruning
-    cycle: int  # rounds from one strict pruning to the next
-    patience: int  # cycles without progress before stopping
-    trusted: float  # independence from which the optics are learned; ghosts would teach narrow spots
+    pace: Pace  # after new particles are added
+    strictness: float
+    mend: Pace  # after the pruning
 
 
-_ORDINARY = _Plan(pace=Pace(13, 0.5, 0.8), seed_level=0.7, per_line=2, lax=0.2, cycle=4, patience=1, trusted=0.83)
-_CROWDED = _Plan(pace=Pace(24, 0.35, 0.9), seed_level=0.35, per_line=3, lax=0.1, cycle=5, patience=2, trusted=0.92)
+def _plan_round(number: int, rig: FitRig, misfit_share: float) -> _Round:
+    steady, mend = Pace(16, 0.35, 0.9), Pace(5, 0.35, 0.85)
+    if rig.load > _CROWDED:
+        plan = _Round(1.5, 3, 0.35, steady._replace(steps=24), 0.1 if number % 5 else _STRICT, mend)
+    elif number <= 4 and rig.noise.mean() < _NOISY:  # clean images bear bolder steps, and are often done by then
+        plan = _Round(np.clip(3 * misfit_share, 0.15, 1), 2, 0.7, Pace(13, 0.5, 0.8), 0.2, Pace(5, 0.5, 0.7))
+    else:
+        plan = _Round(np.clip(14 * misfit_share, 0.2, 1), 2, 0.4, steady, 0.15 if number % 3 else _STRICT, mend)
+    if number > 1:
+        return plan
+    return plan._replace(share=np.clip(15 * rig.load, 1.5, 3), per_line=3, pace=Pace(12, 0.45, 0.8))
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class _Fit:
         return settle(swarm, self.frame, self.optics, self.lit, pace=pace, misfit=misfit, capacity=self.capacity)
 
     def prune(self, state: State, keep: np.ndarray, pace: Pace) -> State:
-        pruned = self.settle(merge(state.swarm.take(keep), self.rig), pace)
+        pruned = self.settle(merge(state.swarm.take(keep), self.rig, state.misfit_share), pace)
         self.misfit = max(pruned.misfit, 1e-7)
         return pruned
 
@@ -80,10 +88,14 @@ class _Fit:
 
 def fit_frame(images: np.ndarray, rig: FitRig) -> FitResult:
     """Fits one frame of (cameras, rows, columns) counts. Look at the result's `verdict` before using its particles."""
-    frame, lit = take_frame(images, rig)
+    rig, frame, lit = take_frame(images, rig)
     capacity = 2 ** int(np.ceil(np.log2(max(3.5 * rig.expected_count / CHUNK, 4))))
     fit = _Fit(rig, frame, lit, rig.first_optics(), capacity)
     state, rounds, independence = _grow(fit)
+    if rig.noise.mean() > _NOISY and model_error(state, rig) < rig.noise.mean():
+        # Sharpening has done its work, and costs precision where noise is the only error.
+        fit.frame = replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)
+        state = fit.settle(state.swarm, _POLISH)
     for _ in range(4):
         keep = survivors(state, rig, _STRICT) & needed_by_every_camera(state, rig)
         if keep.all():
@@ -107,41 +119,32 @@ def fit_frame(images: np.ndarray, rig: FitRig) -> FitResult:
 def _grow(fit: _Fit) -> tuple[State, int, float]:
     """Returns the last state, the rounds taken, and the independence when last only laxly pruned."""
     rig, lit = fit.rig, np.asarray(fit.lit)
-    plan = _CROWDED if rig.load > 0.19 else _ORDINARY
+    # Ghosts would teach narrow spots, so the optics wait for some independence.
+    trusted = 0.92 if rig.load > _CROWDED else 0.83
+    patience = 2 if rig.load > 0.11 else 1  # strict prunings without progress
+    noise_variance = float(np.mean(rig.noise**2))
     swarm = Swarm.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
-    residual, unexplained, independence, best, stalled = fit.frame.signal, 1.0, 1.0, np.inf, 0
+    residual, misfit_share, independence, best, stalled = fit.frame.signal, 1.0, 1.0, np.inf, 0
     for rounds in range(1, _MOST_ROUNDS + 1):
-        if rounds == 1:
-            per_line, share, pace = 3, np.clip(16 * rig.load, 1.5, 3), _START
-        else:
-            per_line, pace = plan.per_line, plan.pace
-            share = 1.5 if plan is _CROWDED else np.clip(3 * unexplained + 6 * rig.noise.mean() - 0.1, 0.15, 1)
-        new = propose(
-            residual,
-            fit.frame,
-            fit.optics,
-            rig,
-            lit,
-            plan.seed_level,
-            per_line,
-            int(share * max(rig.expected_count, 1000)),
-        )
-        state = fit.settle(in_memory_order(swarm.joined(new), rig), pace)
-        strict = rounds % plan.cycle == 0
-        state = fit.prune(state, survivors(state, rig, _STRICT if strict else plan.lax), _MEND)
+        plan = _plan_round(rounds, rig, misfit_share)
+        most = int(plan.share * max(rig.expected_count, 1000))
+        new = propose(residual, fit.frame, fit.optics, rig, lit, plan.seed_level, plan.per_line, most)
+        state = fit.settle(in_memory_order(swarm.joined(new), rig), plan.pace)
+        state = fit.prune(state, survivors(state, rig, plan.strictness), plan.mend)
         swarm, residual = state.swarm, state.fitted.residual
-        unexplained = (state.misfit / max(state.light, 1e-12)) ** 0.5
-        log.debug("round %d: %d particles, residual %.4f", rounds, len(swarm.brightness), unexplained)
-        if unexplained < 0.02 and model_error(state, rig) < 0.012 and state.independence > 0.98:
+        misfit_share = state.misfit_share
+        log.debug("round %d: %d particles, residual %.4f", rounds, len(swarm.brightness), misfit_share)
+        if misfit_share < 0.02 and model_error(state, rig) < 0.012 and state.independence > 0.98:
             return state, rounds, state.independence  # clean images, explained to the last detail
-        if strict:
+        if plan.strictness == _STRICT:
             fit.optics = learn_spreads(state, fit.optics, rig)
-            stalled = stalled + 1 if state.misfit >= _PROGRESS * best else 0
-            best = min(best, state.misfit)
-            if stalled >= plan.patience or not len(swarm.brightness):
+            excess = max(state.misfit - 0.75 * noise_variance, 0.1 * state.misfit)
+            stalled = stalled + 1 if excess >= _PROGRESS * best else 0
+            best = min(best, excess)
+            if stalled >= patience or not len(swarm.brightness):
                 break
         else:
             independence = state.independence
-            if independence > plan.trusted:
+            if independence > trusted:
                 swarm = fit.learn(state)
     return state, rounds, independence

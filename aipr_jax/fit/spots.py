@@ -82,13 +82,11 @@ def read(canvas: Array, spots: Spots) -> Moments:
     along, down = spots.profile
     steps = jnp.arange(window)[:, None]
 
-    inner = range(1, window - 1)  # the rim adds little to a sum across it, and would cost half as much again
-
     def pixels(offset: Array) -> Array:
         return flat.at[index + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    by_column = sum(down[row] * pixels(steps + row * width) for row in inner) * along
-    by_row = sum(along[column] * pixels(steps * width + column) for column in inner) * down
+    by_column = sum(down[row] * pixels(steps + row * width) for row in range(window)) * along
+    by_row = sum(along[column] * pixels(steps * width + column) for column in range(window)) * down
     sums = materialise((by_column, by_row))
 
     def moment(axis: int, power: int) -> Array:

@@ -31,6 +31,11 @@ class State:
     def swarm(self) -> Swarm:
         return self.fitted.swarm
 
+    @property
+    def misfit_share(self) -> float:
+        """The rms residual, noise included, over the rms signal."""
+        return float(np.sqrt(self.misfit / max(self.light, 1e-12)))
+
     @cached_property
     def sigma(self) -> np.ndarray:
         return self.fitted.links.sigma * np.exp(self.swarm.size)

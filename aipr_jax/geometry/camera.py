@@ -72,7 +72,7 @@ class Camera(NamedTuple):
     def shifted(self, pixels: ArrayLike) -> "Camera":
         """The same camera with its image moved by (columns, rows)."""
         numerator = np.array(self.numerator)
-        numerator[:4] += np.outer([1, *self.denominator], pixels)
+        numerator[:4] += np.outer([1, *self.denominator], np.asarray(pixels))
         return self._replace(numerator=numerator)
 
 

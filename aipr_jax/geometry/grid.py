@@ -12,7 +12,7 @@ from aipr_jax.errors import InputError
 
 def box_lattice(bounds: np.ndarray, per_axis: int) -> np.ndarray:
     """(per_axis³, 3) points, evenly spaced from face to face of (3, 2) bounds."""
-    return np.stack(np.meshgrid(*np.linspace(*bounds.T, per_axis).T), -1).reshape(-1, 3)
+    return np.stack(np.meshgrid(*np.linspace(bounds[:, 0], bounds[:, 1], per_axis).T), -1).reshape(-1, 3)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Grid:
 
     def contains(self, points: np.ndarray) -> np.ndarray:
         """Which of the (..., 3) world points lie within the outer faces."""
-        return ((points >= self.bounds[:, 0]) & (points <= self.bounds[:, 1])).all(-1)
+        return np.asarray(((points >= self.bounds[:, 0]) & (points <= self.bounds[:, 1])).all(-1))
 
     def lattice(self, per_axis: int) -> np.ndarray:
         """`box_lattice` of the outer faces."""

@@ -41,7 +41,8 @@ def cross_box(point: Array, direction: Array, box: Array) -> Sightlines:
     meets = (box.T[:, :, None] - point) / direction
     enter, leave = meets.min(0).max(0), meets.max(0).min(0)
     hits = leave > enter
-    return Sightlines(*(jnp.where(hits, point + t * direction, box.mean(1)[:, None]) for t in (enter, leave)), hits)
+    near, far = (jnp.where(hits, point + t * direction, box.mean(1)[:, None]) for t in (enter, leave))
+    return Sightlines(near, far, hits)
 
 
 @jax.jit

@@ -17,7 +17,8 @@ _BRIGHTEST = 4.0  # typical peaks; a few glints must not decide a third moment
 class SpotStatistics(NamedTuple):
     sigma: np.ndarray  # (2, cameras) pixels, along columns and rows
     peak: np.ndarray  # (cameras,) of one typical particle, without its neighbours' light, as a share of `Levels.peak`
-    ppp: np.ndarray  # (cameras,) particles per pixel, counted in units of that particle's energy
+    number: np.ndarray  # (cameras,) particles, counted in units of that particle's energy
+    ppp: np.ndarray  # (cameras,) particles per pixel, where the particles are
 
 
 @jax.jit
@@ -48,15 +49,35 @@ def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, lev
     noise = levels.noise / levels.peak
     region = region & ~np.asarray(find_glare(signal))
     lit = region & np.asarray(near_spots(signal, noise))
-    sigma = np.array([_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, noise, strict=True)]).T
-    offset = np.arange(-12, 13)
-    lone = np.exp(-0.5 * ((offset / sigma[0, :, None, None]) ** 2 + (offset[:, None] / sigma[1, :, None, None]) ** 2))
-    lone, detail = np.asarray(_detail(lone)), np.asarray(_detail(signal)) * lit
-    energy = np.maximum((detail**2).sum((1, 2), float) - 0.93 * noise**2 * lit.sum((1, 2)), 1e-9) / (lone**2).sum(
-        (1, 2)
+    sigma = np.array(
+        [_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, noise, strict=True)], np.float32
+    ).T
+    lone, detail = np.asarray(_lone_detail(sigma)), np.asarray(_detail(signal)) * lit
+    unit_count, _ = count_spots(signal, noise, lit, sigma, np.ones_like(noise))
+    cubes = (detail**2 * detail).sum((1, 2), float) / (lone**3).sum((1, 2))
+    peak = np.clip(cubes / np.maximum(unit_count, 1e-9), 0.35, 1.1).astype(np.float32)
+    return SpotStatistics(sigma, peak, *map(np.asarray, count_spots(signal, noise, lit, sigma, peak)))
+
+
+@jax.jit
+def _lone_detail(sigma: Array) -> Array:
+    offset = jnp.arange(-12, 13)
+    return _detail(
+        jnp.exp(-0.5 * ((offset / sigma[0, :, None, None]) ** 2 + (offset[:, None] / sigma[1, :, None, None]) ** 2))
     )
-    peak = np.clip((detail**2 * detail).sum((1, 2), float) / (lone**3).sum((1, 2)) / energy, 0.35, 1.1)
-    return SpotStatistics(sigma, peak, energy / peak**2 / np.maximum(region.sum((1, 2)), 1))
+
+
+@jax.jit
+def count_spots(signal: Array, noise: Array, lit: Array, sigma: Array, peak: Array) -> tuple[Array, Array]:
+    """`SpotStatistics.number` and `ppp` of the `lit` pixels, from their energy, for spots of known width and peak."""
+    energy = jnp.where(lit, _detail(signal) ** 2 - 0.93 * noise[:, None, None] ** 2, 0)  # 0.93 of noise is detail
+    blocks = block_reduce(block_reduce(energy, 8, jnp.add, 0), 4, jnp.add, 0)
+    blocks /= (peak**2 * (_lone_detail(sigma) ** 2).sum((1, 2)))[:, None, None]
+    count = jnp.maximum(blocks.sum((1, 2)), 1e-3)
+    # Each block weighs its neighbour's count, not its own, which a single bright particle would inflate.
+    left, right = blocks[..., :-1], blocks[..., 1:]
+    around = (left * right).sum((1, 2)) / jnp.maximum((left + right).sum((1, 2)) / 2, 1e-3) / 32**2
+    return count, jnp.maximum(around, count / signal[0].size)
 
 
 def _width(image: np.ndarray, lit: np.ndarray, noise: float) -> list[float]:

@@ -60,6 +60,8 @@ def list_pages(path: Path) -> list[Page]:
             # Large ImageJ stacks describe the first frame only, and store the rest right behind it.
             series = tiff.series[0]
             count = series.size // series.keyframe.size
+            if count < (tiff.imagej_metadata or {}).get("images", 1):
+                raise InputError(f"{path}: the stack is truncated")
             return [Page(path, index) for index in range(count)] if count > 1 else [Page(path)]
 
 

@@ -46,13 +46,19 @@ def read_markers(path: Path | str, *, columns: str | None = None, unit: str | No
     first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
     if first is None:
         raise InputError(f"{path}: found no rows of five numbers (X, Y, Z, col, row), so this is not a marker list")
+    while (
+        first > 1
+        and _count_numbers(rows[first - 1][1]) >= 3
+        and any(_find_columns(cells) for _, cells in rows[: first - 1])
+    ):
+        first -= 1  # a damaged first row is not a title
     # The header's separator need not be the numbers'.
     titles = [columns] if columns else [line for _, line in reversed(lines[:first])]
     headers = (_cells(title.lstrip("#% "), s) for title in titles for s in (separator, *",;\t "))
     named = next((found for header in headers if (found := _find_columns(header))), None)
     if named is None and columns:
         raise InputError(f"{path}: columns = {columns!r} must name each of X, Y, Z, col and row once")
-    if named is None and first and len(rows[first - 1][1]) >= 5 and separator != " ":
+    if named is None and first and len(rows[first - 1][1]) == len(rows[first][1]):
         raise InputError(
             f"{path}: cannot tell X, Y, Z, col and row in the header {lines[first - 1][1]!r}; {_HOW_TO_STATE}"
         )
@@ -79,7 +85,11 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_data(cells: list[str]) -> bool:
-    return sum(bool(_NUMBER.fullmatch(cell.replace("−", "-"))) for cell in cells) >= 5 and not cells[0].startswith("#")
+    return _count_numbers(cells) >= 5 and not cells[0].startswith("#")
+
+
+def _count_numbers(cells: list[str]) -> int:
+    return sum(bool(_NUMBER.fullmatch(cell.replace("−", "-"))) for cell in cells)
 
 
 def _find_columns(header: list[str]) -> dict[str, tuple[int, str | None]] | None:

@@ -36,6 +36,7 @@ def fit_method(
         touching = grid.widened(np.full((3, 2), np.ceil(4 * in_voxels))).contains(result.particles.positions)
         volume = render_volume(result.particles[touching], grid, in_voxels) if settings.volume else None
         report = {
+            "ppp": round(result.verdict.ppp, 5),
             "rounds": result.rounds,
             "unexplained": round(result.verdict.unexplained, 4),
             "independence": round(result.verdict.independence, 4),
@@ -63,7 +64,7 @@ def _explain(verdict: Verdict, survey: Survey) -> str:
             "and that the volume holds the particles"
         )
     return (
-        f"the seeding is too dense to resolve: at about {1.1 * survey.spots.ppp.mean():.2f} particles per pixel, "
+        f"the seeding is too dense to resolve: at about {verdict.ppp:.2f} particles per pixel, "
         f"{symptom}. Seed less, thin the light sheet or add cameras; --method aipr-loop and sf-mart give a volume "
         "that holds ghosts but may still correlate"
     )

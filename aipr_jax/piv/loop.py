@@ -65,7 +65,10 @@ def stage_inputs(estimate: Array, start: Array, images: Array, projector: Projec
     refined = finish(
         lax.fori_loop(0, _MART_ITERATIONS, lambda _, slab: mart_iteration(slab, rays, projector), slab), projector
     )
-    residual = sum(_residual_back_projection(estimate, *pair) for pair in zip(rays, projector.sweeps, strict=True))
+    residual = sum(
+        (_residual_back_projection(estimate, *pair) for pair in zip(rays, projector.sweeps, strict=True)),
+        jnp.float16(0),
+    )
     volumes = jnp.sqrt(2 * refined), estimate, residual * (4 / len(images)), start
     return jnp.concatenate([to_cells(volume.astype(jnp.float16)) for volume in volumes], -1)
 

@@ -24,7 +24,7 @@ def draw_overview(
     """The particles from two sides; below, each camera's image and residual, whole and close up."""
     figure = Figure(figsize=(max(12, 3.4 * len(images)), 15), layout="constrained")
     figure.suptitle(f"{title}: {len(particles):,} particles")
-    top, bottom = figure.subfigures(2, height_ratios=(1, 1.8))
+    top, bottom = figure.subfigures(2, height_ratios=(1, 1.8), squeeze=False)[:, 0]
     size = float(np.clip(12_000 / max(len(particles), 1), 0.2, 14))
     for axes, (up, colour) in zip(top.subplots(1, 2), ((1, 2), (2, 1)), strict=True):
         x, y, shade = particles.positions[:, [0, up, colour]].T
@@ -35,7 +35,7 @@ def draw_overview(
         top.colorbar(dots, shrink=0.7).set_label(f"{'xyz'[colour]} ({unit})", parse_math=False)
     panels = bottom.subplots(3, len(images))
     for j, (image, residual, (whole, close, left)) in enumerate(zip(images, residuals, panels.T, strict=True), 1):
-        share = np.linalg.norm(residual) / max(np.linalg.norm(image), 1e-30)
+        share = np.linalg.norm(residual) / (np.linalg.norm(image) + 1e-30)
         whole.imshow(residual, cmap="RdBu_r", vmin=-0.5, vmax=0.5)
         whole.set_title(f"camera {j}: residual {share:.0%} of image")
         close.imshow(image, cmap="gray", vmin=0, vmax=1.2, interpolation="nearest")

@@ -39,7 +39,7 @@ def rig_recipe(experiment: Experiment | Path | str) -> Recipe:
 
     outlines = np.array([[c.project(column(spare * end).lattice(3)) for c in cameras] for end in (0, 0.5, 1)])
     columns, rows = (np.ceil((np.ptp(outlines, axis=2).max((0, 1)) + 16) / 32) * 32).astype(int).tolist()
-    sigma, ppp = float(spots.sigma.mean()), float(spots.ppp.mean()) * 1.1
+    sigma, ppp = float(spots.sigma.mean()), float(spots.ppp.mean())
     typical = survey.levels.peak * spots.peak
     noise = float(np.mean(survey.levels.noise / typical)) * _TYPICAL  # of the brightest particle
     ceiling = float(np.min(survey.levels.ceiling / typical)) * _TYPICAL * _PEAK

@@ -105,7 +105,7 @@ def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid:
     travel = directions * ((grid.counts + lit_depth.sum(1))[axes] / directions[np.arange(len(axes)), axes])[:, None]
 
     light = np.asarray(block_reduce(cleaned, _BLOCK, jnp.add, 0))
-    whole = np.asarray(block_reduce(valid, _BLOCK, jnp.logical_and, False))
+    whole = np.asarray(block_reduce(jnp.asarray(valid), _BLOCK, jnp.logical_and, False))
     inside, near = (_looks_through(lines, grid, lit_depth + room) for room in (0, 4))
     faces = np.eye(6, dtype=int).reshape(6, 3, 2)
     past = [light[_looks_through(lines, grid, lit_depth + 4 + 20 * face) & whole & ~near] for face in faces]

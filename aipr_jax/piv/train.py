@@ -117,7 +117,7 @@ def _train_aipr(run: _Run) -> Variables:
         window = tuple(slice(max(0, side // 2 - 32), side // 2 + 32) for side in whole.truth.shape)
         return Example(*(array[window].copy() for array in whole))
 
-    def loss(params: Tree, statistics: Tree, batch: Example, _key: Array) -> tuple[Array, Tree]:
+    def loss(params: Tree, statistics: Tree, batch: Tree, _key: Array) -> tuple[Array, Tree]:
         variables = {"params": params, "batch_stats": statistics}
         predicted, changed = network.apply(variables, batch.inputs, train=True, mutable=["batch_stats"])
         return dice_loss(predicted, batch.truth), changed["batch_stats"]
@@ -155,10 +155,9 @@ def _train_loop(run: _Run) -> Iterator[Variables]:
     fields = [_LoopField(run.recipe, (schedule.seed, _TRAINING, i)) for i in range(schedule.fields)]
     held_out = [_LoopField(run.recipe, (schedule.seed, _VALIDATION, i)) for i in range(min(_HELD_OUT, schedule.fields))]
 
-    def loss(params: Tree, statistics: Tree, batch: Example, _key: Array) -> tuple[Array, Tree]:
-        logits = loop.corrected_logits(
-            loop.NETWORK.apply({"params": params}, batch.inputs, method="logits"), batch.inputs
-        )
+    def loss(params: Tree, statistics: Tree, batch: Tree, _key: Array) -> tuple[Array, Tree]:
+        correction: Tree = loop.NETWORK.apply({"params": params}, batch.inputs, method="logits")
+        logits = loop.corrected_logits(correction, batch.inputs)
         inner = np.s_[:, 1:-1, 1:-1, 1:-1]  # a sub-field's rim lacks its neighbours
         return optax.sigmoid_binary_cross_entropy(logits[inner], batch.truth[inner]).mean(), statistics
 

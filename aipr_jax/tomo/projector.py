@@ -133,8 +133,12 @@ def _plan_sweep(
         )
         to_rays = _fit_map(plane, in_slab, slab_counts, ray)
         share = _share_inside(inverse, layout, lit[across(axis)])
-        views.append(View(*(jnp.asarray(a, jnp.float32) for a in (to_rays, inverse, pixels, area, share)), usable))
+        views.append(View(_single(to_rays), _single(inverse), pixels, area, _single(share), usable))
     return Sweep(jax.tree.map(lambda *leaves: jnp.stack(leaves), *views), members, layout)
+
+
+def _single(values: np.ndarray) -> Array:
+    return jnp.asarray(values, jnp.float32)
 
 
 def _unusable(camera: int) -> InputError:

@@ -66,7 +66,7 @@ def _at_tiles(mapping: Array, plane_powers: Array, rows: int, tiles: int, tile: 
         column_powers = powers(column, tiles * tile, slope=by_column).astype(np.float32)
         row_powers = powers(row, rows, slope=by_row).astype(np.float32)
         per_tile = jnp.einsum("ckji,...k,ti->jc...t", mapping, plane_powers, column_powers, precision="highest")
-        return sum((row_powers[:, j] * per_tile[j, ..., None] for j in range(TERMS)), jnp.float32(0))
+        return sum((per_tile[j, ..., None] * row_powers[:, j] for j in range(TERMS)), jnp.float32(0))
 
     return evaluate(False, False), evaluate(False, True), evaluate(True, False)
 

@@ -46,7 +46,7 @@ def train(
     Returns the state, on the host, and one row of step, seconds, mean loss and scores per checkpoint.
     """
     mesh = data_mesh()
-    state = replicate(TrainState(np.int32(0), params, statistics, task.optimiser.init(params)), mesh)
+    state = replicate(TrainState(jax.numpy.int32(0), params, statistics, task.optimiser.init(params)), mesh)
     record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "settings": task.settings, "history": []}))
     advance = make_step(task.loss, task.optimiser, mesh, seed)
     options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)

@@ -48,7 +48,11 @@ def test_noise_is_reported_and_not_fitted():
 
 @pytest.mark.parametrize(
     ("points", "cause"),
-    [(plate([2]), "one plane"), (Rotation.random(rng=0).apply(plate([0])).round(3), "one plane"), (INSIDE[:5], "too few")],
+    [
+        (plate([2]), "one plane"),
+        (Rotation.random(rng=0).apply(plate([0])).round(3), "one plane"),
+        (INSIDE[:5], "too few"),
+    ],
 )
 def test_markers_that_cannot_calibrate_are_refused(points, cause):
     with pytest.raises(InputError, match=cause):

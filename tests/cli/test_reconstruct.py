@@ -40,7 +40,12 @@ def finished(experiment):
 @pytest.mark.parametrize("method", ["sf-mart", "fit"])
 def test_result_files(experiment, scenes, method):
     out, scene = run(experiment, "--frames", "1:2", method=method), scenes[1]
-    assert {p.name for p in out.iterdir()} == {"run.json", "volume_000001.nc", "particles_000001.csv", "overview_000001.png"}
+    assert {p.name for p in out.iterdir()} == {
+        "run.json",
+        "volume_000001.nc",
+        "particles_000001.csv",
+        "overview_000001.png",
+    }
     volume = xarray.load_dataset(out / "volume_000001.nc", engine="h5netcdf")
     assert volume.intensity.dims == ("z", "y", "x") and volume.x.units == "mm" and volume.format_version == 1
     assert_allclose(volume.x[[0, -1]], [-2.975, 2.975])
@@ -82,7 +87,9 @@ def test_an_interrupted_save_loses_nothing_finished(experiment, monkeypatch):
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:5000]),
     "is blank": lambda path: tifffile.imwrite(path, tifffile.imread(path) * 0 + 7),
-    "blank: it shows": lambda path: tifffile.imwrite(path, np.random.default_rng(0).integers(5, 8, tifffile.imread(path).shape, "u2")),
+    "blank: it shows": lambda path: tifffile.imwrite(
+        path, np.random.default_rng(0).integers(5, 8, tifffile.imread(path).shape, "u2")
+    ),
     "50 columns": lambda path: tifffile.imwrite(path, tifffile.imread(path)[:, :50]),
 }
 

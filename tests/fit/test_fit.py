@@ -69,7 +69,9 @@ def test_masked_rubbish_is_ignored_and_three_cameras_suffice(scenes):
 def test_spot_width_may_vary_over_the_image(scenes):
     scene = scenes[0]
     pixels = [camera.project(scene.particles.positions) for camera in scene.cameras]
-    images = [draw_spots(p, 800 * scene.particles.intensity, 0.55 + 0.4 * p / 160, scene.images.shape[1:]) for p in pixels]
+    images = [
+        draw_spots(p, 800 * scene.particles.intensity, 0.55 + 0.4 * p / 160, scene.images.shape[1:]) for p in pixels
+    ]
     result = fit(replace(scene, images=np.rint(images)))
     matches, _ = score(result, scene)
     assert matches.found > 0.98 and matches.ghosts < 0.01 and result.report["unexplained"] < 0.03

@@ -25,7 +25,9 @@ def test_spots_equal_the_scene_renderer_on_both_code_paths(window):
 
 def test_moments_of_a_ramp():
     sigma, area = 1.1, 2 * np.pi * 1.1**2
-    placed = spots.place_spots(np.array([[[7.3]], [[5.6]]], np.float32), np.full((2, 1, 1), sigma, np.float32), (1, 36, 40), 12)
+    placed = spots.place_spots(
+        np.array([[[7.3]], [[5.6]]], np.float32), np.full((2, 1, 1), sigma, np.float32), (1, 36, 40), 12
+    )
     row, column = np.indices((36, 40), np.float32) - 12
     level, shift, spread = spots.read(jax.numpy.asarray(column - 2 * row), placed)
     assert_allclose(level, area * (7.3 - 11.2), rtol=1e-3)
@@ -38,4 +40,6 @@ def test_stiffness_equals_its_sums_over_pixels():
     spot = np.exp(-(u**2 + v**2) / 2)
     shapes = spot, spot * u, spot * (u**2 + v**2 - SIZE_DIMMING)
     level, shift, size = stiffness(np.array([2.5, 2.5]), 2.0, 0.8)
-    assert_allclose([level, shift[0], size], [(g * (g - 0.8 * gaussian_filter(g, 2.0))).sum() for g in shapes], rtol=1e-3)
+    assert_allclose(
+        [level, shift[0], size], [(g * (g - 0.8 * gaussian_filter(g, 2.0))).sum() for g in shapes], rtol=1e-3
+    )

@@ -15,7 +15,9 @@ RNG = np.random.default_rng(0)
 
 def test_filters_and_sampling_match_scipy():
     image = RNG.random((13, 17), np.float32)
-    assert_allclose(filters.gaussian_blur(image, 1.3, 3), ndimage.gaussian_filter(image, 1.3, mode="constant", radius=3), atol=1e-6)
+    assert_allclose(
+        filters.gaussian_blur(image, 1.3, 3), ndimage.gaussian_filter(image, 1.3, mode="constant", radius=3), atol=1e-6
+    )
     assert_allclose(filters.erode(image, 2), ndimage.minimum_filter(image, 5, mode="nearest"))
     row, column = RNG.uniform(-6, 22, (2, 300)).astype(np.float32)
     for sample, order in ((sampling.nearest, 0), (sampling.bilinear, 1)):

@@ -53,7 +53,10 @@ def frames_of(folder, *cameras):
 
 
 def test_frames_are_matched_by_number_and_letter(tmp_path):
-    first, second = ["A1_10a.tif", "A1_9b.tif", "A1_9a.tif", "Thumbs.db"], ["cam2.0009a", "cam2.0010a", "cam2.0009b", ".DS_Store"]
+    first, second = (
+        ["A1_10a.tif", "A1_9b.tif", "A1_9a.tif", "Thumbs.db"],
+        ["cam2.0009a", "cam2.0010a", "cam2.0009b", ".DS_Store"],
+    )
     assert frames_of(tmp_path, first, second) == [
         ["A1_9a.tif", "cam2.0009a"],
         ["A1_9b.tif", "cam2.0009b"],

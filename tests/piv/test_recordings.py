@@ -12,7 +12,9 @@ from aipr_jax import ReconstructionError, load_experiment, reconstruct_images
 
 def particles_of(experiment, frame, cameras=None, **options):
     images, cameras = experiment.read_frame(frame), cameras or experiment.cameras
-    return reconstruct_images(images, cameras, experiment.grid, valid=experiment.valid, volume=False, **options).particles
+    return reconstruct_images(
+        images, cameras, experiment.grid, valid=experiment.valid, volume=False, **options
+    ).particles
 
 
 def test_image_splitter_and_its_shifted_control(recordings, tmp_path):

@@ -99,7 +99,9 @@ def sheared():
         camera = parallel_camera((0, 0, 0), principal_point=(7, 6.5))
         camera.numerator[3] = slope_x, slope_y
         row, column = (axis.reshape(-1, 1) for axis in np.indices(shape))
-        hats = (np.maximum(1 - abs(d), 0) for d in (column - x - 4 - slope_x * (z - 2), row - y - 4 - slope_y * (z - 2)))
+        hats = (
+            np.maximum(1 - abs(d), 0) for d in (column - x - 4 - slope_x * (z - 2), row - y - 4 - slope_y * (z - 2))
+        )
         cameras.append(camera)
         weights.append(np.prod(list(hats), 0))
     return make_projector(cameras, grid, shape), np.array(weights)

@@ -21,7 +21,11 @@ def run(folder, stop_after=99, settings=None):
         return dice_loss(out, batch[..., 0]), changed["batch_stats"]
 
     def batch(step):
-        return np.random.default_rng(step).random((4, 4, 5, 6, 1), np.float32) * np.arange(1, 5, dtype="f").reshape(4, 1, 1, 1, 1) / 4
+        return (
+            np.random.default_rng(step).random((4, 4, 5, 6, 1), np.float32)
+            * np.arange(1, 5, dtype="f").reshape(4, 1, 1, 1, 1)
+            / 4
+        )
 
     def die(step, _history):
         if step == stop_after:
@@ -29,7 +33,9 @@ def run(folder, stop_after=99, settings=None):
 
     start = jax.device_get(jax.jit(network.init)(jax.random.key(0), batch(0)))
     task = Task(loss, optax.adam(0.05), batch, lambda *_: {}, settings or {})
-    return train(task, start["params"], start["batch_stats"], Path(folder), steps=6, checkpoint_every=2, on_progress=die)
+    return train(
+        task, start["params"], start["batch_stats"], Path(folder), steps=6, checkpoint_every=2, on_progress=die
+    )
 
 
 if __name__ == "__main__":
