@@ -44,4 +44,4 @@ def nearest(image: Array, column: Array, row: Array) -> Array:
     rows, columns = image.shape
     inside = (column > -0.5) & (column < columns - 0.5) & (row > -0.5) & (row < rows - 0.5)
     index = (row + 0.5).astype(jnp.int32) * columns + (column + 0.5).astype(jnp.int32)
-    return jnp.where(inside, image.ravel().at[index].get(mode="clip", wrap_negative_indices=False), 0)
+    return jnp.where(inside, jnp.ravel(image).at[index].get(mode="clip", wrap_negative_indices=False), 0)

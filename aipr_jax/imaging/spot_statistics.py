@@ -30,8 +30,8 @@ def find_glare(signal: Array) -> Array:
 
 @jax.jit
 def near_spots(signal: Array, noise: Array) -> Array:
-    """True within three pixels of a spot's peak."""
-    return dilate(spot_mask(signal, noise), 3)
+    """True within four pixels of a spot's peak."""
+    return dilate(spot_mask(signal, noise), 4)
 
 
 @jax.jit
@@ -50,7 +50,7 @@ def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, lev
     region = region & ~np.asarray(find_glare(signal))
     lit = region & np.asarray(near_spots(signal, noise))
     sigma = np.array(
-        [_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, noise, strict=True)], np.float32
+        [_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, region, noise, strict=True)], np.float32
     ).T
     lone, detail = np.asarray(_lone_detail(sigma)), np.asarray(_detail(signal)) * lit
     unit_count, _ = count_spots(signal, noise, lit, sigma, np.ones_like(noise))
@@ -61,7 +61,7 @@ def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, lev
 
 @jax.jit
 def _lone_detail(sigma: Array) -> Array:
-    offset = jnp.arange(-12, 13)
+    offset = jnp.arange(-12, 13) + 0.25  # a typical distance from a pixel's centre
     return _detail(
         jnp.exp(-0.5 * ((offset / sigma[0, :, None, None]) ** 2 + (offset[:, None] / sigma[1, :, None, None]) ** 2))
     )
@@ -80,14 +80,17 @@ def count_spots(signal: Array, noise: Array, lit: Array, sigma: Array, peak: Arr
     return count, jnp.maximum(around, count / signal[0].size)
 
 
-def _width(image: np.ndarray, lit: np.ndarray, noise: float) -> list[float]:
+def _width(image: np.ndarray, lit: np.ndarray, region: np.ndarray, noise: float) -> list[float]:
     """Differences over one and two pixels have variances in the ratio 1 + q + q² + q³, with q = exp(−1 / 4σ²)."""
     sigmas = np.linspace(0.4, 2, 161)
     ratios = np.polyval(np.ones(4), np.exp(-0.25 / sigmas**2))
     widths = []
-    for values, mask in ((image.T, lit.T), (image, lit)):
+    for values, mask, usable in ((image.T, lit.T, region.T), (image, lit, region)):
         one, two = (
-            ((values[k:] - values[:-k])[mask[k:] & mask[:-k]] ** 2 - 2 * noise**2).sum(dtype=float) for k in (1, 2)
+            ((values[k:] - values[:-k])[(mask[k:] | mask[:-k]) & usable[k:] & usable[:-k]] ** 2 - 2 * noise**2).sum(
+                dtype=float
+            )
+            for k in (1, 2)
         )
         widths.append(float(np.interp(two / max(one, 1e-12), ratios, sigmas)))
     return widths

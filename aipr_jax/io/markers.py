@@ -55,7 +55,8 @@ def read_markers(path: Path | str, *, columns: str | None = None, unit: str | No
     # The header's separator need not be the numbers'.
     titles = [columns] if columns else [line for _, line in reversed(lines[:first])]
     headers = (_cells(title.lstrip("#% "), s) for title in titles for s in (separator, *",;\t "))
-    named = next((found for header in headers if (found := _find_columns(header))), None)
+    header = next(filter(_find_columns, headers), [])
+    named = _find_columns(header)
     if named is None and columns:
         raise InputError(f"{path}: columns = {columns!r} must name each of X, Y, Z, col and row once")
     if named is None and first and len(rows[first - 1][1]) == len(rows[first][1]):
@@ -63,7 +64,7 @@ def read_markers(path: Path | str, *, columns: str | None = None, unit: str | No
             f"{path}: cannot tell X, Y, Z, col and row in the header {lines[first - 1][1]!r}; {_HOW_TO_STATE}"
         )
     data = [(n, cells) for n, cells in rows[first:] if not cells[0].startswith(("#", "%")) and not _find_columns(cells)]
-    width = len(data[0][1])
+    width = len(header or data[0][1])
     if named is None and width != 5:
         raise InputError(f"{path}: {width} columns have no names; {_HOW_TO_STATE}")
     wanted = range(5) if named is None else [named[role][0] for role in _ROLES]
@@ -110,9 +111,7 @@ def _find_columns(header: list[str]) -> dict[str, tuple[int, str | None]] | None
 
 def _numbers(path: Path, line: int, cells: list[str], wanted: range | list[int], width: int) -> list[float]:
     if len(cells) <= max(wanted) or (len(cells) > width and all(map(_NUMBER.fullmatch, cells[width:]))):
-        raise InputError(
-            f"{path}, line {line}: {len(cells)} values, where the header or first row has {max(width, max(wanted) + 1)}"
-        )
+        raise InputError(f"{path}, line {line}: {len(cells)} values, where the header or first row has {width}")
     values = [cells[i].replace("−", "-") for i in wanted]
     if bad := [value for value in values if not _NUMBER.fullmatch(value)]:
         raise InputError(f"{path}, line {line}: {bad[0]!r} is not a number")
