@@ -32,7 +32,7 @@ def needed_by_every_camera(state: State, rig: FitRig) -> np.ndarray:
     """(n,) which particles each camera that sees them asks for, clearly and at a like brightness."""
     noise, doubt = rig.brightness_noise[:, None], model_error(state, rig) * state.others
     clear = state.wanted > (2 + rig.sparseness) * noise
-    alike = state.wanted + noise > 0.45 * state.swarm.brightness
+    alike = state.wanted + noise > 0.4 * state.swarm.brightness
     significant = state.swarm.brightness * np.sqrt((state.seen / (noise**2 + doubt**2)).mean(0)) > 4
     return ((clear & alike) | (state.fitted.links.visible < 0.9)).all(0) & (significant | ~state.well_seen)
 

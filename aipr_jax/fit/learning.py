@@ -14,7 +14,7 @@ from aipr_jax.imaging.filters import block_reduce, enlarge, gaussian_blur
 
 PRIOR_WEIGHT = 1.5  # the fit absorbs some of each pixel's error, so the misfit understates it
 _SAMPLE = 12_000  # particles that are plenty for a few dozen numbers
-_UNIFORMITY = 100.0  # a camera is taken to be uniform over its image with the weight of this many particles
+_UNIFORMITY = 20.0  # a camera is taken to be uniform over its image with the weight of this many particles
 
 
 def _sample(state: State) -> np.ndarray:

@@ -34,7 +34,8 @@ def propose(
     """
     clues = _find_clues(residual, frame, optics)
     brightness, peaks = np.asarray(clues.brightness), np.asarray(clues.peaks)
-    level = float(np.sqrt(np.mean(brightness[:, ::3][lit[:, ::3]] ** 2)))
+    sample = brightness[:, ::3][lit[:, ::3]]
+    level = float(np.sqrt((sample**2).sum() / max(len(sample), 1)))
     # Among sparse particles, a peak that noise could make is not worth following. A crowded fit has absorbed the noise.
     floors = np.maximum(
         2.5 * rig.sparseness * rig.brightness_noise, max(0.03 * rig.sparseness + 0.004, seed_level * min(level, 0.4))

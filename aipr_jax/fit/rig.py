@@ -18,6 +18,8 @@ from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background
 from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_glare, near_spots
 
+_SPOT_ROOM = 3  # around the lit region, since a spot reaches past its centre
+
 
 @dataclass(frozen=True)
 class FitRig:
@@ -86,7 +88,11 @@ class FitRig:
         An imperfect spot model splits particles in two, and so does noise. The worse the misfit, as a share
         of the light, the greater the chance that is accepted of merging a real neighbour.
         """
-        density = max(self.spots.ppp.mean() / self.depth, 1e-12) / np.linalg.det(self.metric)
+        density = max(
+            self.spots.ppp.mean() / self.depth,
+            self.expected_count / np.maximum(np.ptp(self.box, axis=1) - 2 * _SPOT_ROOM, 1).prod(),
+        )
+        density /= np.linalg.det(self.metric)
         rare = ((0.004 + 0.07 * min(misfit_share, 0.25)) / (4 / 3 * np.pi * density)) ** (1 / 3)
         return float(np.clip(rare, 0.8 * self.sigma, max(2.2 * self.sigma, 5 * self.slip_range[0])))
 
@@ -117,7 +123,7 @@ def make_fit_rig(
     centre = lit.bounds.mean(1)
     space = Grid((1, 1, 1), tuple(centre), lit.voxel_size / pixels_per_voxel(cameras, lit))
     cameras = [camera.in_voxels(space) for camera in cameras]
-    box = space.to_voxels(lit.bounds.T).T + np.array([-3, 3])  # a spot reaches past its centre
+    box = space.to_voxels(lit.bounds.T).T + np.array([-_SPOT_ROOM, _SPOT_ROOM])
     slopes = np.stack([camera.jacobian(np.zeros(3)) for camera in cameras])
     directions = np.stack([camera.direction(np.zeros(3)) for camera in cameras])
     chords = (np.ptp(box, axis=1) / np.maximum(abs(directions), 1e-9)).min(1)

@@ -22,6 +22,7 @@ _ALIASES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_COMMENT = re.compile(r"%|#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #DIV/0!
 _HOW_TO_STATE = 'add a header line X,Y,Z,col,row, or state the order in the experiment file: columns = "col row X Y Z"'
 
 
@@ -63,12 +64,15 @@ def read_markers(path: Path | str, *, columns: str | None = None, unit: str | No
         raise InputError(
             f"{path}: cannot tell X, Y, Z, col and row in the header {lines[first - 1][1]!r}; {_HOW_TO_STATE}"
         )
-    data = [(n, cells) for n, cells in rows[first:] if not cells[0].startswith(("#", "%")) and not _find_columns(cells)]
+    data = [(n, cells) for n, cells in rows[first:] if not _COMMENT.match(cells[0]) and not _find_columns(cells)]
     width = len(header or data[0][1])
     if named is None and width != 5:
         raise InputError(f"{path}: {width} columns have no names; {_HOW_TO_STATE}")
     wanted = range(5) if named is None else [named[role][0] for role in _ROLES]
     table = np.array([_numbers(path, n, cells, wanted, width) for n, cells in data])
+    numbers = [cells[i] for _, cells in data for i in wanted]
+    if any("." in number for number in numbers) and (comma := next((n for n in numbers if "," in n), None)):
+        raise InputError(f"{path}: {comma!r} is ambiguous among decimal points; save it without thousands separators")
     if named is None:
         table = table[:, _order_from_values(path, table)]
     elif unit in METRES:
@@ -86,7 +90,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_data(cells: list[str]) -> bool:
-    return _count_numbers(cells) >= 5 and not cells[0].startswith("#")
+    return _count_numbers(cells) >= 5 and not _COMMENT.match(cells[0])
 
 
 def _count_numbers(cells: list[str]) -> int:

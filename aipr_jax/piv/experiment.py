@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.markers import METRES
 from aipr_jax.io.text import read_text
 
 FORMAT_VERSION = 1
@@ -24,6 +25,11 @@ def _portable(path: str) -> str:
     if any(character < " " for character in path):  # "cam1\frames" holds a form feed
         raise ValueError(_BACKSLASH_HINT)
     return path.strip().replace("\\", "/")
+
+
+def _unit(name: str) -> str:
+    plain = name.strip(" .").lower()
+    return plain if plain in METRES else name.strip()
 
 
 Range = Annotated[tuple[float, float], AfterValidator(_rising)]
@@ -45,7 +51,7 @@ class CameraTable(_Table):
 
 
 class VolumeTable(_Table):
-    unit: Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
+    unit: Annotated[str, Field(min_length=1), AfterValidator(_unit)]
     x: Range
     y: Range
     z: Range

@@ -40,6 +40,9 @@ def rig_recipe(experiment: Experiment | Path | str) -> Recipe:
     outlines = np.array([[c.project(column(spare * end).lattice(3)) for c in cameras] for end in (0, 0.5, 1)])
     columns, rows = (np.ceil((np.ptp(outlines, axis=2).max((0, 1)) + 16) / 32) * 32).astype(int).tolist()
     sigma, ppp = float(spots.sigma.mean()), float(spots.ppp.mean())
+    if not survey.lit_sides.any():  # the images thin out towards their edges, and a field's ppp is that of the middle
+        area = np.mean([abs(np.linalg.det(camera.jacobian(centre)[:, sides])) for camera in cameras])
+        ppp = max(ppp, float(1.1 * spots.number.mean() / (area * np.ptp(lit.bounds[sides], axis=1).prod())))
     typical = survey.levels.peak * spots.peak
     noise = float(np.mean(survey.levels.noise / typical)) * _TYPICAL  # of the brightest particle
     ceiling = float(np.min(survey.levels.ceiling / typical)) * _TYPICAL * _PEAK

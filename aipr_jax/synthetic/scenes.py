@@ -56,7 +56,7 @@ def draw_spots(pixels: np.ndarray, peak: np.ndarray, sigma: np.ndarray, shape: t
     at = first[..., None] + 2 * reach + np.arange(2 * reach + 1)
     index = at[:, 1, :, None] * columns + at[:, 0, None, :]
     value = (peak[:, None] * profile[:, 1])[:, :, None] * profile[:, 0, None, :]
-    padded = np.bincount(index.ravel(), value.ravel(), rows * columns).reshape(rows, columns)
+    padded = np.bincount(index.ravel(), value.ravel(), rows * columns).reshape(rows, columns).astype(float)
     return padded[2 * reach : 2 * reach + shape[0], 2 * reach : 2 * reach + shape[1]]
 
 

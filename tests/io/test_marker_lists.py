@@ -49,6 +49,8 @@ def test_stated_columns_and_units_are_obeyed(tmp_path):
         ("X,Y,Z,col,row\n" + rows() + "1,2,3,4,n/a\n", "line 20: 'n/a'"),
         ("X,Y,Z,col,row\n1,2,3,4,n/a\n" + rows(), "line 2: 'n/a'"),
         ("X,Y,Z,col,row\n" + rows(form="{:.1f}").replace(".", ","), "line 2"),
+        ("X;Y;Z;col;row\n" + rows(";") + "1;2;3;1,024;5\n", "'1,024' is ambiguous"),
+        ("X,Y,Z,col,row\n" + rows() + "#DIV/0!,2,3,4,5\n", "line 20: '#DIV/0!'"),
         ("", "not a marker list"),
     ],
 )
