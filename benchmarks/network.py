@@ -48,7 +48,7 @@ def with_torch(layers: Layers, volume: np.ndarray) -> Callable[[], np.ndarray]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", type=int, nargs=3, default=(140, 160, 160))
+    parser.add_argument("--shape", type=int, nargs=3, default=(64, 420, 120))
     volume = np.random.default_rng(0).random(parser.parse_args().shape, np.float32)
     (variables,) = aipr_jax.load_model("aipr").stages
     layers = folded_layers(variables)

@@ -70,7 +70,7 @@ class FitRig:
     @property
     def spread_range(self) -> tuple[float, float]:
         """Of size and glint. Crowded images cannot pay for such freedom."""
-        return 0.015, float(np.interp(self.load, [0.18, 0.23], [0.25, 0.015]))
+        return 0.015, float(np.interp(self.load, [0.16, 0.2], [0.25, 0.015]))
 
     @property
     def slip_range(self) -> tuple[float, float]:

@@ -19,7 +19,8 @@ from aipr_jax.geometry.particles import Particles
 log = logging.getLogger(__name__)
 
 _MOST_ROUNDS = 80
-_CROWDED = 0.2  # load
+_QUICK_ROUNDS = 4
+_CROWDED = 0.17  # load
 _NOISY = 0.04  # of a typical particle's peak
 _STRICT = 0.35  # a pruning that leaves only what will be reported; it also shakes the fit out of poor minima
 _PROGRESS = 0.95  # the misfit beyond most of the noise must fall by this factor from one strict pruning to the next
@@ -39,7 +40,7 @@ def _plan_round(number: int, rig: FitRig, misfit_share: float) -> _Round:
     steady, mend = Pace(16, 0.35, 0.9), Pace(5, 0.35, 0.85)
     if rig.load > _CROWDED:
         plan = _Round(1.5, 3, 0.35, steady._replace(steps=24), 0.1 if number % 5 else _STRICT, mend)
-    elif number <= 4 and rig.noise.mean() < _NOISY:  # clean images bear bolder steps, and are often done by then
+    elif number <= _QUICK_ROUNDS and rig.noise.mean() < _NOISY:  # clean images bear bolder steps, and are often done by then
         plan = _Round(np.clip(3 * misfit_share, 0.15, 1), 2, 0.7, Pace(13, 0.5, 0.8), 0.2, Pace(5, 0.5, 0.7))
     else:
         plan = _Round(np.clip(14 * misfit_share, 0.2, 1), 2, 0.4, steady, 0.15 if number % 3 else _STRICT, mend)
@@ -134,7 +135,9 @@ def _grow(fit: _Fit) -> tuple[State, int, float]:
         swarm, residual = state.swarm, state.fitted.residual
         misfit_share = state.misfit_share
         log.debug("round %d: %d particles, residual %.4f", rounds, len(swarm.brightness), misfit_share)
-        if misfit_share < 0.02 and model_error(state, rig) < 0.012 and state.independence > 0.98:
+        # A fit that was slow to get here has more ghosts left at the same misfit.
+        finished = 0.02 if rounds <= _QUICK_ROUNDS else 0.012
+        if misfit_share < finished and model_error(state, rig) < 0.012 and state.independence > 0.98:
             return state, rounds, state.independence  # clean images, explained to the last detail
         if plan.strictness == _STRICT:
             fit.optics = learn_spreads(state, fit.optics, rig)
