@@ -40,7 +40,9 @@ def _plan_round(number: int, rig: FitRig, misfit_share: float) -> _Round:
     steady, mend = Pace(16, 0.35, 0.9), Pace(5, 0.35, 0.85)
     if rig.load > _CROWDED:
         plan = _Round(1.5, 3, 0.35, steady._replace(steps=24), 0.1 if number % 5 else _STRICT, mend)
-    elif number <= _QUICK_ROUNDS and rig.noise.mean() < _NOISY:  # clean images bear bolder steps, and are often done by then
+    elif (
+        number <= _QUICK_ROUNDS and rig.noise.mean() < _NOISY
+    ):  # clean images bear bolder steps, and are often done by then
         plan = _Round(np.clip(3 * misfit_share, 0.15, 1), 2, 0.7, Pace(13, 0.5, 0.8), 0.2, Pace(5, 0.5, 0.7))
     else:
         plan = _Round(np.clip(14 * misfit_share, 0.2, 1), 2, 0.4, steady, 0.15 if number % 3 else _STRICT, mend)

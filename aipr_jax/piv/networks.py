@@ -25,7 +25,7 @@ _CONDITIONS = {"cameras": "cameras", "ppp": "particles per pixel", "sigma": "vox
 @jax.jit
 def aipr(images: Array, projector: Projector, stages: Sequence[Variables]) -> Array:
     """AI-PR, the network applied to MLOS: a (z, y, x) volume from `clean_images` and a `Model`'s stages."""
-    start = mlos(images, projector, geometric_mean=True)
+    start = mlos(images, projector, geometric_mean=True).astype(jnp.float16)  # only to save memory
     return jnp.where(start > 0, predict(stages[0], start), 0)
 
 
