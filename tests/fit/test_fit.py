@@ -26,12 +26,13 @@ def fit(scene, **options):
     return reconstruct_images(scene.images, scene.cameras, scene.grid, **options)
 
 
-@pytest.mark.parametrize(("ppp", "found"), [(0.01, 0.985), (0.25, 0.97)])  # this thin volume has many close pairs
-def test_clean_images_give_every_particle_and_no_ghosts(rig, ppp, found):
+# Seeded densely, this thin volume has many close pairs. Each is merged, which loses one and misplaces the other.
+@pytest.mark.parametrize(("ppp", "found", "error"), [(0.01, 0.985, 0.03), (0.25, 0.97, 0.05)])
+def test_clean_images_give_every_particle_and_no_ghosts(rig, ppp, found, error):
     scene = make_scene(*rig, Conditions(ppp=ppp), seed=1)
     result = fit(scene)
     matches, _ = score(result, scene)
-    assert matches.found > found and matches.ghosts < 0.005 and matches.error < 0.03 * scene.grid.voxel_size
+    assert matches.found > found and matches.ghosts < 0.005 and matches.error < error * scene.grid.voxel_size
     assert quality(result.volume, render_volume(scene.particles, scene.grid)) > 0.99
 
 
