@@ -65,9 +65,9 @@ def check_memory(grid: Grid, settings: Settings) -> None:
 def _solver(settings: Settings, survey: Survey, magnification: float) -> tuple[Solver, Any]:
     if settings.method == "mlos":
         return lambda images, projector, _: mlos(images, projector), None
-    if settings.method in ("mart", "sf-mart"):
+    if not settings.is_learned:
         iterate = mart if settings.method == "mart" else sf_mart
-        return lambda images, projector, count: iterate(images, projector, iterations=count), settings.iterations or 10
+        return lambda images, projector, count: iterate(images, projector, iterations=count), settings.mart_iterations
     from aipr_jax.piv import networks  # only these methods need Flax
 
     return networks.solver(settings, survey, magnification)

@@ -25,7 +25,7 @@ def _digest(*parts: bytes) -> str:
 def resolved_settings(experiment: Experiment, settings: Settings) -> Record:
     """All that a frame's result depends on, other than images, as JSON values."""
     model = None
-    if settings.method in ("aipr", "aipr-loop"):
+    if settings.is_learned:
         from aipr_jax.piv.model import load_model  # only these methods need Flax
 
         model = load_model(settings.method, settings.model).checksum
@@ -40,7 +40,7 @@ def resolved_settings(experiment: Experiment, settings: Settings) -> Record:
     ]
     resolved = {
         "method": settings.method,
-        "iterations": (settings.iterations or 10) if settings.method in ("mart", "sf-mart") else None,
+        "iterations": settings.mart_iterations,
         "model": model,
         "volume": settings.volume,
         "grid": {**asdict(experiment.grid), "unit": experiment.file.volume.unit},

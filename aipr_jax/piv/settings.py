@@ -19,12 +19,21 @@ class Settings:
     volume: bool = True  # whether the volume is wanted as well as the particles
     check_cameras: bool = True  # whether to refuse cameras that disagree about the particles
 
+    @property
+    def mart_iterations(self) -> int | None:
+        """`iterations` with its default filled in; None for a method that takes none."""
+        return (self.iterations or 10) if self.method in ("mart", "sf-mart") else None
+
+    @property
+    def is_learned(self) -> bool:
+        return self.method in ("aipr", "aipr-loop")
+
     def __post_init__(self) -> None:
         if self.method not in METHODS:
             raise InputError(f"unknown method {self.method!r}: choose one of {', '.join(METHODS)}")
-        if self.iterations is not None and self.method not in ("mart", "sf-mart"):
+        if self.iterations is not None and self.mart_iterations is None:
             raise InputError(f"--iterations is for --method mart or sf-mart, not {self.method}")
         if self.iterations is not None and self.iterations < 1:
             raise InputError(f"--iterations must be at least 1, not {self.iterations}")
-        if self.model is not None and self.method not in ("aipr", "aipr-loop"):
+        if self.model is not None and not self.is_learned:
             raise InputError(f"--model is for --method aipr or aipr-loop, not {self.method}")
