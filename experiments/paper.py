@@ -1,7 +1,6 @@
 """What the scripts for the AI-PR paper's figures share: its scene, its methods, and how results are stored."""
 
 import argparse
-import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import aipr_jax
-from aipr_jax.piv.plots import save_figure
+from aipr_jax.io.figures import save_figure
+from aipr_jax.io.tables import write_table
 
 METHODS = {
     "mlos": {"method": "mlos"},
@@ -52,11 +52,6 @@ def reconstructions(
             yield name, reconstruct(scene.images)
         except aipr_jax.ReconstructionError as error:
             print(f"{name}: {error}")
-
-
-def write_table(path: Path, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    with path.open("w", newline="") as file:
-        csv.writer(file).writerows([header, *rows])
 
 
 def sweep(args: argparse.Namespace, name: str, label: str, cases: dict[float, aipr_jax.Conditions]) -> None:

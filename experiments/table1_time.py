@@ -5,9 +5,10 @@
 For compilation time, memory and peers, see benchmarks/methods.py.
 """
 
-from paper import paper_scene, parse, reconstructions, write_table
+from paper import paper_scene, parse, reconstructions
 
 from aipr_jax import Conditions
+from aipr_jax.io.tables import write_table
 
 PUBLISHED = {"mlos": 512.5, "sf-mart-5": 5333.5, "sf-mart-10": 9881.5, "aipr": 524.5}
 

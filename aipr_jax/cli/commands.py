@@ -8,17 +8,19 @@ from typing import Any, Literal
 
 from cyclopts import App
 
-from aipr_jax.cli.terminal import keep_compilations, progress_bar
+from aipr_jax.cli import spray
+from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
 from aipr_jax.piv.schedule import SCHEDULES, Network
 from aipr_jax.piv.settings import DEFAULT_METHOD, Method
 
 app = App(
     name="aipr",
-    help="Volumetric PIV: from camera images to 3D particle fields.",
+    help="Volumetric PIV, from camera images to particles and velocity; and spray classification.",
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
+app.command(spray.app)
 
 
 @app.command
@@ -140,10 +142,7 @@ def train(
     import jax
 
     if distributed:
-        try:
-            jax.distributed.initialize()
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"--distributed found no job to join ({error}); start it with srun or mpirun") from error
+        join_job()
     from aipr_jax.piv.recipes import preset_recipe
     from aipr_jax.piv.rig_recipe import rig_recipe
     from aipr_jax.piv.train import train_model

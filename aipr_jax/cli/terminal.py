@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from platformdirs import user_cache_path
 from rich.console import Console
 
+from aipr_jax.errors import InputError
+
 # Without markup, so that a file name with brackets prints as it is.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -30,6 +32,15 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("aipr_jax") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def join_job() -> None:
+    import jax
+
+    try:
+        jax.distributed.initialize()
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"--distributed found no job to join ({error}); start it with srun or mpirun") from error
 
 
 @contextlib.contextmanager

@@ -1,20 +1,28 @@
-"""Grey images from TIFF, PNG and BMP files, known by content and read one page at a time."""
+"""Grey images, read one page at a time. TIFF, PNG, BMP and JPEG are known by content, recordings by suffix."""
 
 import contextlib
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import imagecodecs
 import numpy as np
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.recordings import is_recording, open_recording
 
 MAX_PIXELS = 2**27  # 134 megapixels
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OTHERS = (b"\x89PNG", b"BM", b"\xff\xd8\xff")
+
+
+class Picture(NamedTuple):
+    counts: np.ndarray  # (rows, columns) float32
+    bits: int | None  # of the brightest possible count; None where the file leaves it open, as 16-bit files do
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,24 @@ def _signature(path: Path) -> bytes:
         return file.read(4)
 
 
+def looks_like_image(path: Path) -> bool:
+    """By name or by content. It may still be unreadable."""
+    named = path.suffix.lower() in {".tif", ".tiff", ".png", ".bmp", ".jpg", ".jpeg", ".gif", ".webp", ".heic", ".pgm"}
+    return named or is_recording(path) or _signature(path).startswith(_TIFF + _OTHERS)
+
+
+def frame_rate(path: Path) -> float | None:
+    """Stored frames per second of the event, where the file says."""
+    with _naming(path):
+        recording = open_recording(path) if is_recording(path) else None
+    return recording.rate / recording.step if recording and recording.rate else None
+
+
 def list_pages(path: Path) -> list[Page]:
     """Every frame of a file."""
     with _naming(path):
+        if is_recording(path):
+            return [Page(path, index) for index in range(open_recording(path).frames)]
         if _signature(path) not in _TIFF:
             return [Page(path)]
         with tifffile.TiffFile(path) as tiff:
@@ -73,26 +96,33 @@ def _has_lost_pages(tiff: tifffile.TiffFile) -> bool:
 
 def read_image(page: Page | Path | str) -> np.ndarray:
     """(rows, columns) float32 counts, in stored pixel order and at full depth. Colour channels are averaged."""
-    page = page if isinstance(page, Page) else Page(Path(page))
+    return read_picture(page if isinstance(page, Page) else Page(Path(page))).counts
+
+
+def read_picture(page: Page, *, upright: bool = False) -> Picture:
+    """`read_image` with the bit depth. `upright` turns a JPEG as its orientation tag says."""
     with _naming(page):
-        signature = _signature(page.path)
-        if signature in _TIFF:
-            pixels = _read_tiff(page)
-        elif signature == b"\x89PNG" or signature.startswith(b"BM"):
-            with Image.open(page.path, formats=["PNG", "BMP"]) as image:
-                _check_size(page, image.width * image.height)
-                # Pillow would cut a 16-bit colour PNG to 8 bits.
-                png = image.format == "PNG"
-                pixels = imagecodecs.png_decode(page.path.read_bytes()) if png else np.asarray(image.convert("RGB"))
+        signature, bits = _signature(page.path), None
+        if not signature:
+            raise InputError(f"{page}: the file is empty")
+        if is_recording(page.path):
+            recording = open_recording(page.path)
+            _check_size(page, recording.pixels)
+            pixels, bits = recording.read(page.index or 0), recording.bits
+        elif signature in _TIFF:
+            pixels, bits = _read_tiff(page)
+        elif signature.startswith(_OTHERS):
+            pixels = _read_other(page, upright)
         else:
-            raise InputError(f"{page}: " + ("not a TIFF, PNG or BMP image" if signature else "the file is empty"))
+            raise InputError(f"{page}: not a TIFF, PNG, BMP or JPEG image")
+    bits = 8 if pixels.dtype == np.uint8 and bits is None else bits
     if pixels.ndim == 3:
-        pixels = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1].mean(-1)  # without alpha
+        pixels = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1].mean(-1, np.float32)  # without alpha
     if pixels.ndim != 2 or not pixels.size:
         raise InputError(f"{page}: expected one image, but found an array of shape {pixels.shape}")
     if not np.isfinite(pixels).all():
         raise InputError(f"{page}: the image holds values that are not finite")
-    return pixels.astype(np.float32)
+    return Picture(pixels.astype(np.float32), bits)
 
 
 def _check_size(page: Page, pixels: int) -> None:
@@ -100,7 +130,17 @@ def _check_size(page: Page, pixels: int) -> None:
         raise InputError(f"{page}: an image of {pixels:,} pixels is past the limit of {MAX_PIXELS:,}")
 
 
-def _read_tiff(page: Page) -> np.ndarray:
+def _read_other(page: Page, upright: bool) -> np.ndarray:
+    with Image.open(page.path, formats=["PNG", "BMP", "JPEG"]) as image:
+        _check_size(page, image.width * image.height)
+        if image.format == "PNG":  # Pillow would cut 16-bit colour to 8 bits
+            return imagecodecs.png_decode(page.path.read_bytes())
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(image if image.mode == "L" else image.convert("RGB"))
+
+
+def _read_tiff(page: Page) -> tuple[np.ndarray, int | None]:
     with tifffile.TiffFile(page.path) as tiff:
         stored = tiff.pages.first
         if page.offset is not None:
@@ -113,12 +153,13 @@ def _read_tiff(page: Page) -> np.ndarray:
             pixels = np.array(tifffile.memmap(page.path, mode="r").reshape(-1, *stored.shape)[page.index])
         else:
             pixels = stored.asarray()
+        bits = stored.bitspersample if stored.bitspersample < 16 else None
         if stored.axes == "SYX":
             if (pixels != pixels[0]).any():
                 raise InputError(f"{page}: its {len(pixels)} planes could be colours or frames; save grey pages")
-            return pixels[0]
+            return pixels[0], bits
         if stored.photometric == tifffile.PHOTOMETRIC.PALETTE and stored.colormap is not None:
-            return np.moveaxis(stored.colormap[:, pixels], 0, -1)
+            return np.moveaxis(stored.colormap[:, pixels], 0, -1), 16 if stored.colormap.max() > 255 else 8
         if stored.photometric == tifffile.PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
-            return 2**stored.bitspersample - 1 - pixels
-        return pixels
+            return 2**stored.bitspersample - 1 - pixels, bits
+        return pixels, bits

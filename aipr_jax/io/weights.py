@@ -13,6 +13,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.io.atomic import replacing
 
 FORMAT_VERSION = 1
+MODEL_FILE = "model.safetensors"  # in a training's folder
 
 
 def _digest(arrays: dict[str, np.ndarray], description: str) -> str:
@@ -28,16 +29,21 @@ def write_weights(path: Path, arrays: dict[str, np.ndarray], description: dict[s
         partial.write_bytes(save(arrays, {"aipr_jax": text, "sha256": _digest(arrays, text)}))
 
 
-def read_weights(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Anyone's arrays and metadata."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such model file")
     try:
         with safe_open(path, "np") as file:
-            arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except SafetensorError as error:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
         raise InputError(f"{path}: the model file is damaged or of another kind ({error})") from error
+
+
+def read_weights(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    arrays, metadata = read_safetensors(path)
     if "aipr_jax" not in metadata:
-        raise InputError(f"{path}: this is not a model from `aipr train`")
+        raise InputError(f"{path}: this is not a model from `aipr train` or `aipr spray train`")
     if metadata.get("sha256") != _digest(arrays, metadata["aipr_jax"]):
         raise InputError(f"{path}: the model file is damaged (its checksum does not match)")
     description = json.loads(metadata["aipr_jax"])

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from aipr_jax.imaging.filters import gaussian_blur
+from aipr_jax.imaging.filters import convolve, gaussian_blur
 from aipr_jax.models.inference import predict_logits
 from aipr_jax.models.particle_net import ParticleNet, Variables
 from aipr_jax.tomo.mart import finish, mart_iteration, mlos, rays_of
@@ -20,7 +20,9 @@ from aipr_jax.tomo.sweep import from_slab, integrate, spread, to_slab
 # It works on cells of 2×2×2 voxels, which doubles its reach and costs a quarter as much.
 NETWORK = ParticleNet(layers=2, channels=32, outputs=8, normalise=False)
 INPUTS = 4 * 8
-_MART_ITERATIONS = 3
+_MART_ITERATIONS = 4
+# The projection of a true volume is this much softer than the images. Left sharp, MART would undo each stage's shapes.
+_SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
 
 
@@ -58,9 +60,9 @@ def first_estimate(images: Array, projector: Projector) -> Array:
 
 
 @jax.jit
-def stage_inputs(estimate: Array, start: Array, images: Array, projector: Projector) -> Array:
-    """Float16 cells of four volumes: MART from the (z, y, x) `estimate`, the estimate, its residual, and `start`."""
-    rays, layout = rays_of(images, projector), projector.sweeps[0].layout
+def stage_inputs(estimate: Array, previous: Array, images: Array, projector: Projector) -> Array:
+    """Float16 cells of four volumes: MART on the (z, y, x) `estimate`, the estimate, its residual, the one before."""
+    rays, layout = rays_of(convolve(images, _SOFTEN), projector), projector.sweeps[0].layout
     slab = jnp.where(projector.seen_by > 0, to_slab(estimate, layout) + _FLOOR, 0)
     refined = finish(
         lax.fori_loop(0, _MART_ITERATIONS, lambda _, slab: mart_iteration(slab, rays, projector), slab), projector
@@ -69,7 +71,7 @@ def stage_inputs(estimate: Array, start: Array, images: Array, projector: Projec
         (_residual_back_projection(estimate, *pair) for pair in zip(rays, projector.sweeps, strict=True)),
         jnp.float16(0),
     )
-    volumes = jnp.sqrt(2 * refined), estimate, residual * (4 / len(images)), start
+    volumes = jnp.sqrt(2 * refined), estimate, residual * (4 / len(images)), previous
     return jnp.concatenate([to_cells(volume.astype(jnp.float16)) for volume in volumes], -1)
 
 
@@ -90,8 +92,9 @@ def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables]) 
     """(z, y, x) volume from `clean_images`, scaled so that one typical particle peaks at 1, and a `Model`'s stages."""
     start = first_estimate(images, projector)
 
-    def stage(estimate: Array, variables: Variables) -> tuple[Array, None]:
-        return apply_stage(variables, stage_inputs(estimate, start, images, projector), projector.shape), None
+    def stage(estimates: tuple[Array, Array], variables: Variables) -> tuple[tuple[Array, Array], None]:
+        inputs = stage_inputs(*estimates, images, projector)
+        return (apply_stage(variables, inputs, projector.shape), estimates[0]), None
 
-    estimate, _ = lax.scan(stage, start, jax.tree.map(lambda *leaves: jnp.stack(leaves), *stages))
+    (estimate, _), _ = lax.scan(stage, (start, start), jax.tree.map(lambda *leaves: jnp.stack(leaves), *stages))
     return jnp.where(start > 0, estimate, 0).astype(jnp.float32)

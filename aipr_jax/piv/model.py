@@ -10,10 +10,9 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.weights import read_weights, write_weights
+from aipr_jax.io.weights import MODEL_FILE, read_weights, write_weights
 from aipr_jax.models.particle_net import Variables
 
-MODEL_FILE = "model.safetensors"
 _SHIPPED = Path(__file__).parents[1] / "weights"
 
 

@@ -1,4 +1,4 @@
-"""Pictures of results. They use no pyplot, so they neither need a screen nor change global state."""
+"""Pictures of reconstructions."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +8,9 @@ from matplotlib.figure import Figure
 
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
-from aipr_jax.io.atomic import replacing
+from aipr_jax.io.figures import save_figure
 
 _DETAIL = 96  # pixels across a close-up
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=100)
 
 
 def draw_overview(

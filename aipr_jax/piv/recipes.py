@@ -48,20 +48,25 @@ def _random_views(count: int, rng: np.random.Generator) -> list[View]:
     return [(tilt + rng.uniform(-2, 2), turn + 360 * j / count + rng.uniform(-4, 4)) for j in range(count)]
 
 
-def mixed_recipe(grid: Grid = FIELD, overfill: int = 0) -> Recipe:
+def mixed_recipe(grid: Grid = FIELD, overfill: int = 0, crowded: float = 0.0) -> Recipe:
     """Three to six cameras, around the axis or in line, with a wide range of seeding, spots, noise and saturation.
 
-    In the laboratory-like fields, particles go on for `overfill` voxels past the sides.
+    In the laboratory-like fields, particles go on for `overfill` voxels past the sides. A further share of the
+    fields, `crowded`, are clean ones of four cameras at 0.18 to 0.3 ppp, where a network has most to learn.
     """
     side = int(np.ceil((max(grid.shape[1:]) * 1.1 + 0.6 * grid.shape[0] + 12) / 32) * 32)  # one size, one compilation
 
     def draw(rng: np.random.Generator) -> Setup:
-        count = int(rng.choice([3, 4, 5, 6], p=[0.1, 0.76, 0.04, 0.1]))
+        is_crowded = crowded and rng.random() < crowded
+        count = 4 if is_crowded else int(rng.choice([3, 4, 5, 6], p=[0.1, 0.76, 0.04, 0.1]))
         views = _random_views(count, rng)
         cameras, _ = make_rig(grid, views, distance=rng.uniform(50, 80) * grid.shape[0])
         cameras = [camera.shifted((side - 1) / 2 - camera.project(np.zeros(3))) for camera in cameras]
         sigma = rng.choice([rng.uniform(0.7, 0.8), rng.uniform(0.55, 1.2)], p=[0.7, 0.3])
         in_line = all(azimuth % 180 == 0 for _, azimuth in views)
+        if is_crowded and not in_line:
+            conditions = Conditions(ppp=rng.uniform(0.18, 0.3), sigma=rng.uniform(0.7, 0.8))
+            return Setup(cameras, grid, (side, side), conditions)
         densest = (0.12 if count == 3 or in_line else 0.32) * min(1, (0.8 / sigma) ** 2)
         kind = rng.choice(["clean", "noisy", "lab", "saturated"], p=[0.45, 0.17, 0.3, 0.08])
         conditions = {
@@ -92,10 +97,13 @@ def mixed_recipe(grid: Grid = FIELD, overfill: int = 0) -> Recipe:
             "sigma": [0.55, 1.2],
             "shape": grid.shape,
             "overfill": overfill,
+            **({"crowded": crowded} if crowded else {}),
         },
     )
 
 
 def preset_recipe(preset: str, method: str) -> Recipe:
     """The recipe "paper" or "mixed". Only `aipr-loop` places light, so only it must meet light from outside."""
-    return paper_recipe() if preset == "paper" else mixed_recipe(overfill=80 if method == "aipr-loop" else 0)
+    if preset == "paper":
+        return paper_recipe()
+    return mixed_recipe(Grid.centred((128, 288, 288)), 80, crowded=0.25) if method == "aipr-loop" else mixed_recipe()

@@ -39,7 +39,7 @@ SCHEDULES: dict[tuple[Network, Preset], Schedule] = {
     ("aipr", "paper"): Schedule(
         "aipr", 100_000, 32, fields=50, checkpoint_every=100, block=(32, 64, 64), learning_rate=1e-3
     ),
-    ("aipr-loop", "mixed"): Schedule("aipr-loop", steps=1500, batch=4, fields=28, checkpoint_every=750, stages=12),
+    ("aipr-loop", "mixed"): Schedule("aipr-loop", steps=1500, batch=4, fields=28, checkpoint_every=750, stages=10),
     ("aipr-loop", "rig"): Schedule("aipr-loop", steps=1200, batch=4, fields=8, checkpoint_every=600, stages=8),
-    ("aipr-loop", "paper"): Schedule("aipr-loop", steps=1500, batch=4, fields=12, checkpoint_every=750, stages=12),
+    ("aipr-loop", "paper"): Schedule("aipr-loop", steps=1500, batch=4, fields=12, checkpoint_every=750, stages=10),
 }

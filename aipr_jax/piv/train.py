@@ -10,14 +10,15 @@ import numpy as np
 import optax
 from jax import Array
 
+from aipr_jax.io.history import write_history
+from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.models.inference import predict
 from aipr_jax.models.particle_net import ParticleNet, Variables, dice_loss
 from aipr_jax.piv import loop
-from aipr_jax.piv.model import MODEL_FILE, Model, save_model
+from aipr_jax.piv.model import Model, save_model
 from aipr_jax.piv.recipes import Recipe
 from aipr_jax.piv.schedule import Schedule
 from aipr_jax.piv.training_data import Example, cut_batch, draw_field
-from aipr_jax.piv.training_report import write_report
 from aipr_jax.tomo.mart import mlos
 from aipr_jax.tomo.metrics import quality
 from aipr_jax.training.loop import History, Task, train
@@ -25,6 +26,7 @@ from aipr_jax.training.step import Loss, Tree
 
 _TRAINING, _VALIDATION, _BATCHES = range(3)  # separate random streams
 _HELD_OUT = 4  # fields
+_CURVES = {"loss": "training loss", "validation_q": "validation Q"}
 
 Progress = Callable[[int, int, str], None]  # steps done, their total, and the latest score
 
@@ -57,7 +59,8 @@ class _Run:
             if len(before) + len(history) > len(self.history):
                 self.history[:] = before + [{"stage": stage + 1, **row} for row in history]
                 if jax.process_index() == 0:
-                    write_report(self.out, self.history, schedule.steps)
+                    steps = [(row["stage"] - 1) * schedule.steps + row["step"] for row in self.history]
+                    write_history(self.out, self.history, steps, _CURVES)
             score = f"validation Q {self.history[-1]['validation_q']:.3f}" if self.history else ""
             self.on_progress(stage * schedule.steps + step, schedule.stages * schedule.steps, score)
 
@@ -138,15 +141,16 @@ class _LoopField:
     def __init__(self, recipe: Recipe, seed: Sequence[int]) -> None:
         field = draw_field(recipe, seed)
         self.images, self.projector = field.images / field.spot_peak[:, None, None].astype(np.float32), field.projector
-        self.start = loop.first_estimate(self.images, self.projector)
+        self.latest = loop.first_estimate(self.images, self.projector)
         self.truth = np.asarray(loop.to_cells(np.minimum(field.truth, 1).astype(np.float16)))
-        self.inputs = np.asarray(loop.stage_inputs(self.start, self.start, self.images, self.projector))
+        self.inputs = np.asarray(loop.stage_inputs(self.latest, self.latest, self.images, self.projector))
 
     def estimate(self, variables: Variables) -> Array:
         return loop.apply_stage(variables, self.inputs, self.projector.shape)
 
     def advance(self, variables: Variables) -> None:
-        self.inputs = np.asarray(loop.stage_inputs(self.estimate(variables), self.start, self.images, self.projector))
+        self.latest, previous = self.estimate(variables), self.latest
+        self.inputs = np.asarray(loop.stage_inputs(self.latest, previous, self.images, self.projector))
 
 
 def _train_loop(run: _Run) -> Iterator[Variables]:

@@ -11,12 +11,33 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from orbax.checkpoint import checkpoint_managers as keep
 
 from aipr_jax.errors import InputError
 from aipr_jax.training.step import Loss, TrainState, Tree, data_mesh, make_step, replicate, shard_batch
 
 FORMAT_VERSION = 1
 History = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Plateau:
+    """What to do when a validation score stops falling. Patience is counted in checkpoints."""
+
+    score: str
+    slow_after: int  # the rate is then divided by ten
+    stop_after: int
+
+    def best(self, history: History) -> int:
+        return int(np.argmin([row[self.score] for row in history]))
+
+    def slowing(self, history: History) -> float:
+        """The factor on the learning rate. It follows from the history alone, so a resumed run has the same."""
+        waits = [i - self.best(history[: i + 1]) for i in range(len(history))]
+        return 0.1 ** sum(wait > 0 and wait % self.slow_after == 0 for wait in waits)
+
+    def is_over(self, history: History) -> bool:
+        return bool(history) and len(history) - 1 - self.best(history) >= self.stop_after
 
 
 @dataclass(frozen=True)
@@ -28,6 +49,8 @@ class Task:
     batch: Callable[[int], Tree]  # the whole batch of a step, the same whenever and wherever it is asked for
     validate: Callable[[Tree, Tree], Mapping[str, float]]  # params, statistics -> scores
     settings: Mapping[str, Any]  # JSON values that a checkpoint must share to be resumed
+    frozen: tuple[Tree, ...] = ()  # further arguments of the loss, which are neither trained nor saved
+    plateau: Plateau | None = None
 
 
 def train(
@@ -44,19 +67,28 @@ def train(
     """Trains up to `steps`, from the newest checkpoint in `folder` if there is one.
 
     Returns the state, on the host, and one row of step, seconds, mean loss and scores per checkpoint.
+    With a `task.plateau`, the state is that of the best checkpoint.
     """
     mesh = data_mesh()
     state = replicate(TrainState(jax.numpy.int32(0), params, statistics, task.optimiser.init(params)), mesh)
     record = json.loads(json.dumps({"format_version": FORMAT_VERSION, "settings": task.settings, "history": []}))
     advance = make_step(task.loss, task.optimiser, mesh, seed)
-    options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
+    frozen, plateau = replicate(task.frozen, mesh), task.plateau
+    best = keep.BestN(get_metric_fn=lambda metrics: metrics["best_step"], n=1)
+    policy = keep.AnyPreservationPolicy([keep.LatestN(2), best]) if plateau else keep.LatestN(2)
+    options = ocp.CheckpointManagerOptions(
+        preservation_policy=policy, best_fn=best.get_metric_fn if plateau else None, enable_async_checkpointing=False
+    )
     with ocp.CheckpointManager(folder.resolve(), options=options) as manager:
         if manager.latest_step() is not None:
-            state, record = _resume(manager, state, record["settings"], folder)
+            state, record = _restore(manager, max(manager.all_steps()), state, record["settings"], folder)
         history, losses = record["history"], []
         started = time.perf_counter() - (history[-1]["seconds"] if history else 0)
+        slowing = plateau.slowing(history) if plateau else 1.0
         for step in range(int(state.step) + 1, steps + 1):
-            state, loss = advance(state, shard_batch(task.batch(step - 1), mesh))
+            if plateau and plateau.is_over(history):
+                break
+            state, loss = advance(state, shard_batch(task.batch(step - 1), mesh), frozen, slowing)
             losses.append(loss)
             if step % checkpoint_every == 0 or step == steps:
                 mean_loss, losses = float(np.mean(jax.device_get(losses))), []
@@ -64,23 +96,26 @@ def train(
                     raise InputError(f"{folder}: training diverged before step {step}; lower the learning rate")
                 scores = task.validate(*jax.device_get((state.params, state.statistics)))
                 history.append({"step": step, "seconds": time.perf_counter() - started, "loss": mean_loss, **scores})
+                slowing = plateau.slowing(history) if plateau else 1.0
+                mark = {"best_step": step * (plateau.best(history) == len(history) - 1)} if plateau else None
                 saving = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
-                if not manager.save(step, args=saving):
+                if not manager.save(step, args=saving, metrics=mark):
                     raise OSError(f"{folder}: the checkpoint of step {step} was not saved")
             on_progress(step, history)
+        if plateau:
+            state, _ = _restore(manager, history[plateau.best(history)]["step"], state, record["settings"], folder)
     return jax.device_get(state), history
 
 
-def _resume(
-    manager: ocp.CheckpointManager, fresh: TrainState, settings: Mapping[str, Any], folder: Path
+def _restore(
+    manager: ocp.CheckpointManager, step: int, fresh: TrainState, settings: Mapping[str, Any], folder: Path
 ) -> tuple[TrainState, dict[str, Any]]:
     def restore(**item: Any) -> Any:
         try:
-            return manager.restore(manager.latest_step(), args=ocp.args.Composite(**item))
+            return manager.restore(step, args=ocp.args.Composite(**item))
         except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them
             raise InputError(
-                f"{folder}: checkpoint {manager.latest_step()} is damaged ({str(error)[:200]}); "
-                "delete it to resume from the one before"
+                f"{folder}: checkpoint {step} is damaged ({str(error)[:200]}); delete it to resume from the one before"
             ) from error
 
     record = restore(record=ocp.args.JsonRestore()).record

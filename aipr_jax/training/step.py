@@ -13,7 +13,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.xla import WIDE_VECTORS
 
 Tree = Any
-Loss = Callable[[Tree, Tree, Tree, Array], tuple[Array, Tree]]  # params, statistics, batch, key -> loss, statistics
+Loss = Callable[..., tuple[Array, Tree]]  # params, statistics, batch, key, *frozen -> loss, statistics
 
 
 class TrainState(NamedTuple):
@@ -49,18 +49,17 @@ def shard_batch(batch: Tree, mesh: Mesh) -> Tree:
 
 def make_step(
     loss: Loss, optimiser: optax.GradientTransformation, mesh: Mesh, seed: int
-) -> Callable[[TrainState, Tree], tuple[TrainState, Array]]:
+) -> Callable[[TrainState, Tree, Tree, float], tuple[TrainState, Array]]:
     """The jitted step. Its random key follows from the step count, so that a resumed run repeats an unbroken one."""
 
-    def step(state: TrainState, batch: Tree) -> tuple[TrainState, Array]:
+    def step(state: TrainState, batch: Tree, frozen: Tree, slowing: float) -> tuple[TrainState, Array]:
         key = jax.random.fold_in(jax.random.key(seed), state.step)
         (value, statistics), gradient = jax.value_and_grad(loss, has_aux=True)(
-            state.params, state.statistics, batch, key
+            state.params, state.statistics, batch, key, *frozen
         )
         updates, optimiser_state = optimiser.update(gradient, state.optimiser, state.params)
-        return TrainState(
-            state.step + 1, optax.apply_updates(state.params, updates), statistics, optimiser_state
-        ), value
+        params = optax.apply_updates(state.params, optax.tree.scale(slowing, updates))
+        return TrainState(state.step + 1, params, statistics, optimiser_state), value
 
     everywhere = NamedSharding(mesh, PartitionSpec())
     return jax.jit(step, donate_argnums=0, out_shardings=everywhere, compiler_options=WIDE_VECTORS)

@@ -1,0 +1,207 @@
+"""The `aipr spray` subcommands."""
+
+import collections
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import App, Parameter
+
+from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
+from aipr_jax.errors import InputError
+from aipr_jax.spray.recipe import PRESETS, Preset, Recipe
+
+if TYPE_CHECKING:
+    from aipr_jax.spray.predict import Timeline
+
+app = App(name="spray", help="Sort spray images into your own classes.")
+
+
+@dataclass(frozen=True)
+class RecipeOptions:
+    """How to train.
+
+    Args:
+        preset: features is a linear head on the frozen network's features, and takes a minute or two. paper fine-tunes
+            the last block with Mixup and augmentation, and takes hours on a CPU. The other options change a preset.
+        weights: An ImageNet ResNet: its name on the Hugging Face hub, or a safetensors file.
+        size: Pixels along each side after resizing; a multiple of 32.
+        mixup: Alpha of Mixup; 0 for none.
+        rotation: Degrees either way, for the paper's presets.
+        shift: Share of a side either way, for the paper's presets.
+        flip: Mirror left to right, for the paper's presets.
+        epochs: At most, for the paper's presets.
+        batch: Images per step, over all devices.
+        learning_rate: Adam's first.
+        bits: The camera's depth, for 16-bit files; found from the brightest count if not given.
+        seed: Of the splits, batches and augmentation.
+    """
+
+    preset: Preset = "features"
+    weights: str | None = None
+    size: int | None = None
+    mixup: float | None = None
+    rotation: float | None = None
+    shift: float | None = None
+    flip: bool | None = None
+    epochs: int | None = None
+    batch: int | None = None
+    learning_rate: float | None = None
+    bits: int | None = None
+    seed: int | None = None
+
+    def recipe(self) -> Recipe:
+        import jax
+
+        given: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None and k != "preset"}
+        preset = PRESETS[self.preset]
+        return replace(preset, **{"batch": math.lcm(preset.batch, jax.device_count())} | given)
+
+
+Options = Annotated[RecipeOptions, Parameter(name="*")]
+_DEFAULTS = RecipeOptions()
+
+
+@app.command
+def train(data: Path, *, out: Path, options: Options = _DEFAULTS, distributed: bool = False) -> None:
+    """Train a classifier, and score it on recordings that it was not trained on. The same command resumes.
+
+    Args:
+        data: A folder per class, with a sub-folder per recording; or a CSV of path,label[,group].
+        out: Folder for the model, its scores and checkpoints.
+        distributed: Join the other processes of a SLURM or MPI job, through jax.distributed.
+    """
+    keep_compilations()
+    if distributed:
+        join_job()
+    from aipr_jax.spray.train import train_classifier
+
+    with progress_bar("train") as advance:
+        _, scores = train_classifier(data, out, options.recipe(), advance)
+    print(f"On held-out images:\n{scores}\nUse it with: aipr spray predict {out} INPUT --out predictions.csv")
+
+
+@app.command
+def crossval(data: Path, *, out: Path | None = None, folds: int | None = None, options: Options = _DEFAULTS) -> None:
+    """Score every image by a training that never saw its recording.
+
+    Args:
+        data: As for train. A CSV's fold column is followed.
+        out: Folder for the scores, the confusion matrix and checkpoints; a new crossval-N if not given.
+        folds: How many sets of whole recordings to make, in place of a fold column; 5 without one.
+    """
+    keep_compilations()
+    from aipr_jax.spray.train import cross_validate
+
+    out = out or _new_folder("crossval")
+    with progress_bar("crossval") as advance:
+        scores = cross_validate(data, out, options.recipe(), folds, advance)
+    print(f"{scores}\nPicture: {out / 'confusion.png'}")
+
+
+@app.command
+def evaluate(model: Path, data: Path, *, out: Path | None = None, bits: int | None = None) -> None:
+    """Score a model on other labelled images.
+
+    Args:
+        model: The folder from train.
+        data: As for train.
+        out: Folder for the scores and the confusion matrix; a new evaluation-N if not given.
+        bits: The camera's depth, for 16-bit files; the training images' if not given.
+    """
+    keep_compilations()
+    from aipr_jax.spray import train
+    from aipr_jax.spray.model_file import load_classifier
+
+    out = out or _new_folder("evaluation")
+    if (out / "checkpoints").exists():
+        raise InputError(f"{out} holds a training's own scores: choose another folder")
+    with progress_bar("evaluate") as advance:
+        scores = train.evaluate(load_classifier(model), data, out, bits=bits, on_progress=advance)
+    print(f"{scores}\nPicture: {out / 'confusion.png'}")
+
+
+@app.command
+def predict(
+    model: Path,
+    input: Path,
+    *,
+    out: Path,
+    bits: int | None = None,
+    fps: float | None = None,
+    idle: str | None = None,
+    collapse: str | None = None,
+) -> None:
+    """Label every frame. A recording also gets a timeline picture and a table of events, beside the CSV.
+
+    Args:
+        model: The folder from train.
+        input: An image, a recording (multi-page TIFF, .cine, .mraw, .im7, .avi) or a folder of them.
+        out: The CSV file.
+        bits: The camera's depth, for 16-bit files; the training images' if not given.
+        fps: Frames per second, where the file does not say.
+        idle: The class without spray, unless it has a name such as pre_post or empty.
+        collapse: The class of collapsed spray, unless it is named collapse.
+    """
+    keep_compilations()
+    from aipr_jax.spray.model_file import load_classifier
+    from aipr_jax.spray.predict import predict_to_files
+
+    with progress_bar("predict") as advance:
+        result, timelines = predict_to_files(
+            load_classifier(model), input, out, bits=bits, rate=fps, idle=idle, collapse=collapse, on_progress=advance
+        )
+    flags = collections.Counter(filter(None, result.flags))
+    print(f"{out}: {len(result.pages):,} frames" + "".join(f", {count:,} {flag}" for flag, count in flags.items()))
+    _print_events(timelines)
+    if result.errors:
+        raise InputError(f"{len(result.errors)} frames have no label:\n" + "\n".join(result.errors[:50]))
+
+
+@app.command
+def explain(model: Path, input: Path, *, out: Path, count: int = 12, bits: int | None = None) -> None:
+    """Draw class-activation pictures: the parts of some frames that led to their labels.
+
+    Args:
+        model: The folder from train.
+        input: As for predict.
+        out: The picture.
+        count: How many evenly spaced frames.
+        bits: As for predict.
+    """
+    keep_compilations()
+    from aipr_jax.spray import predict
+    from aipr_jax.spray.model_file import load_classifier
+
+    predict.explain(load_classifier(model), input, out, count=count, bits=bits)
+    print(f"Picture: {out}")
+
+
+@app.command
+def demo(data: Path | None = None, *, out: Path = Path("spray-demo"), options: Options = _DEFAULTS) -> None:
+    """Train on synthetic sprays, then label a new recording and draw its timeline.
+
+    Args:
+        data: Your own labelled images, in place of the synthetic ones.
+        out: Folder for the images, the model and the pictures.
+    """
+    keep_compilations()
+    from aipr_jax.spray.demo import run_spray_demo
+
+    with progress_bar("demo") as advance:
+        scores, timelines = run_spray_demo(out, data, options.recipe(), advance)
+    print(scores, *["These sprays are drawings: the score says nothing about real ones."] * (data is None), sep="\n")
+    _print_events(timelines)
+    print(f"Pictures: {', '.join(str(path) for path in sorted(out.glob('*.png')))}")
+
+
+def _new_folder(name: str) -> Path:
+    return next(path for n in range(1, 10**6) if not (path := Path(f"{name}-{n}")).exists())
+
+
+def _print_events(timelines: "list[Timeline]") -> None:
+    for timeline in timelines:
+        for injection in timeline.injections[:20]:
+            events = [f"{name} at frame {frame}" for name, frame in injection._asdict().items() if frame is not None]
+            print(f"{timeline.source}: injection {', '.join(events) or 'throughout'}")

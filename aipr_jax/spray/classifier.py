@@ -1,0 +1,153 @@
+"""A trained classifier: images to feature maps, maps to features, features to probabilities."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from aipr_jax.models.resnet import ResNet, Variables
+from aipr_jax.xla import WIDE_VECTORS
+
+
+class Places(NamedTuple):
+    """What each channel usually shows at each place in the image, (rows, columns, channels)."""
+
+    mean: Any
+    scale: Any
+
+
+class Head(NamedTuple):
+    places: Places | None  # None for the paper's plain average over the image
+    mean: Any  # (features,) of the training images
+    scale: Any  # (features,)
+    kernel: Any  # (features, classes), on standardised features and with the calibration folded in
+    bias: Any  # (classes,)
+    far: Any  # the rms of standardised features past which an image is unlike the training images
+
+
+@dataclass(frozen=True)
+class Classifier:
+    classes: tuple[str, ...]
+    network: ResNet
+    variables: Variables  # of the layers that it uses
+    head: Head
+    size: int  # pixels along a side of its input
+    bits: int | None  # of its training files that left their depth open
+    seen: np.ndarray  # thumbnails of the training images, by which `evaluate` knows them again
+    training: dict[str, Any]  # the recipe, and the names of the training recordings
+
+
+class Prediction(NamedTuple):
+    probabilities: Any  # (n, classes)
+    unfamiliar: Any  # (n,) whether an image is unlike the training images
+
+
+def feature_maps(network: ResNet, variables: Variables, images: Array) -> Array:
+    """(batch, size, size) images from 0 to 1, to (batch, rows, columns, channels).
+
+    With the whole network's variables, this is its last block's output. Where they end with the third stage, it is
+    the second and third stages side by side.
+    """
+    layers = [name for name in network.layers if name in variables["params"]]
+    maps: Any = network.apply(variables, images[..., None], layers, method="maps")
+    if layers == network.layers:
+        return maps[layers[-1]]
+    return jnp.concatenate([nn.max_pool(maps[network.end_of_stage(2)], (2, 2), (2, 2)), maps[layers[-1]]], -1)
+
+
+def pool(maps: Array, places: Places | None) -> Array:
+    """(batch, features): each channel's mean and, with `places`, also its most unusual value anywhere."""
+    if places is None:
+        return maps.mean((1, 2), jnp.float32)
+    unusual = (maps.astype(jnp.float32) - places.mean) / places.scale
+    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2))], -1)
+
+
+def head_logits(head: Head, features: Array) -> Array:
+    return jnp.dot((features - head.mean) / head.scale, head.kernel, precision="highest") + head.bias
+
+
+def judge_maps(head: Head, maps: Array) -> Prediction:
+    features = pool(maps, head.places)
+    distance = jnp.sqrt((((features - head.mean) / head.scale) ** 2).mean(-1))
+    return Prediction(jax.nn.softmax(head_logits(head, features)), distance > head.far)
+
+
+@jax.jit(static_argnums=0, compiler_options=WIDE_VECTORS)
+def _judge_images(network: ResNet, variables: Variables, head: Head, images: Array) -> Prediction:
+    return judge_maps(head, feature_maps(network, variables, images))
+
+
+_feature_maps = jax.jit(feature_maps, static_argnums=0, compiler_options=WIDE_VECTORS)
+
+
+def for_inference(network: ResNet, variables: Variables) -> Variables:
+    """On the device, with the blocks' kernels in the type that they are multiplied in."""
+
+    def cast(path: Any, array: np.ndarray) -> Array:
+        return jax.device_put(array.astype(network.products) if array.ndim == 4 and path[1].key != "stem" else array)
+
+    return jax.tree.map_with_path(cast, variables)
+
+
+def in_batches(function: Callable[[np.ndarray], Any], items: Iterable[np.ndarray]) -> Iterator[Any]:
+    """Applies a jitted function of a batch to a stream, yielding each item's result. One shape is compiled."""
+    size = 1 if jax.default_backend() == "cpu" else 32  # a CPU is fastest while one image's maps stay in its cache
+    streams = 3
+
+    def run(batch: list[np.ndarray]) -> list[Any]:
+        results = jax.device_get(function(np.stack(batch + batch[-1:] * (size - len(batch)))))
+        return [jax.tree.map(lambda array, i=i: array[i], results) for i in range(len(batch))]
+
+    running, batch = deque[Future[list[Any]]](), []
+    with ThreadPoolExecutor(streams) as workers:  # while one stream waits for memory or Python, another computes
+        for item in items:
+            batch.append(item)
+            if len(batch) == size:
+                running.append(workers.submit(run, batch))
+                batch = []
+            if len(running) > 2 * streams:
+                yield from running.popleft().result()
+        if batch:
+            running.append(workers.submit(run, batch))
+        for future in running:
+            yield from future.result()
+
+
+def stream_maps(network: ResNet, variables: Variables, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    return in_batches(functools.partial(_feature_maps, network, for_inference(network, variables)), images)
+
+
+def stream_predictions(model: Classifier, images: Iterable[np.ndarray]) -> Iterator[Prediction]:
+    variables = for_inference(model.network, model.variables)
+    return in_batches(functools.partial(_judge_images, model.network, variables, jax.device_put(model.head)), images)
+
+
+def classify(model: Classifier, images: Iterable[np.ndarray]) -> Prediction:
+    """For (size, size) images from 0 to 1. An image's result does not depend on the others."""
+    return Prediction(*map(np.array, zip(*stream_predictions(model, images), strict=True)))
+
+
+@jax.jit
+def _evidence(head: Head, maps: Array) -> Array:
+    def lead(maps: Array) -> Array:
+        logits = head_logits(head, pool(maps, head.places))
+        return (
+            logits.max(-1) - jnp.average(logits, -1, weights=jnp.broadcast_to(head.bias > -1e3, logits.shape))
+        ).sum()
+
+    maps = maps.astype(jnp.float32)
+    return (jax.grad(lead)(maps) * (maps - (head.places.mean if head.places else 0))).sum(-1)
+
+
+def class_activation(model: Classifier, images: Iterable[np.ndarray]) -> np.ndarray:
+    """(n, rows, columns): what each part of an image adds to the lead of the chosen class over the average one."""
+    return np.asarray(_evidence(model.head, np.stack(list(stream_maps(model.network, model.variables, images)))))

@@ -1,0 +1,93 @@
+"""Which image has which label: from a folder per class, or a CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from aipr_jax.errors import InputError
+from aipr_jax.io.text import read_text
+from aipr_jax.spray.frames import find_images, is_hidden, natural_order
+
+_NAMES = {
+    "path": "path file filename filepath image imagepath",
+    "label": "label class regime category",
+    "group": "group recording",
+    "fold": "fold",
+    "frame": "frame",
+}
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: str
+    group: str = ""  # the recording that it is from
+    fold: str = ""
+    frame: str = ""  # in a multi-frame file, from 0; all of them if empty
+
+
+def same_name(name: str) -> str:
+    """Names that differ only in letter case or spacing mean the same."""
+    return " ".join(name.casefold().split())
+
+
+def read_labels(data: Path) -> tuple[list[Entry], list[str]]:
+    """The entries, and the class names in natural order, empty classes too."""
+    entries, names = _from_folders(data) if data.is_dir() else _from_table(data)
+    spelling = {same_name(name): name for name in reversed(names)}
+    entries = [e._replace(label=spelling[same_name(e.label)], group=same_name(e.group)) for e in entries]
+    return entries, [spelling[name] for name in sorted(spelling, key=natural_order)]
+
+
+def _from_folders(folder: Path) -> tuple[list[Entry], list[str]]:
+    names = [path.name for path in folder.iterdir() if path.is_dir() and not is_hidden(path)]
+    parts = {path: path.relative_to(folder).parts for path in find_images(folder)}
+    if loose := [path for path in parts if len(parts[path]) == 1]:
+        raise InputError(f"{loose[0]} is in no class: put each image in the folder of its class, or give a CSV")
+    if not parts:
+        raise InputError(f"{folder}: found no images; expected a folder per class")
+    return [Entry(path, p[0], p[1] if len(p) > 2 else "") for path, p in parts.items()], sorted(names)
+
+
+def _columns(path: Path, cells: Sequence[str]) -> dict[str, int]:
+    """Where each role stands, if this row is a header. A role's first name wins over its other ones."""
+    words = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
+    found = {}
+    for role, names in _NAMES.items():
+        if name := next((name for name in names.split() if name in words), None):
+            if words.count(name) > 1:
+                raise InputError(f"{path}: two columns are headed {name!r}")
+            found[role] = words.index(name)
+    return found if {"path", "label"} <= found.keys() else {}
+
+
+def _from_table(path: Path) -> tuple[list[Entry], list[str]]:
+    text = read_text(path)
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        except csv.Error as error:
+            raise InputError(f"{path}, line {reader.line_num}: not a CSV file ({error})") from error
+        if (top := next((i for i, (_, cells) in enumerate(rows[:20]) if _columns(path, cells)), None)) is not None:
+            break
+    else:
+        raise InputError(f"{path}: found no header with the columns path and label; add the line path,label[,group]")
+    header = rows[top][1]
+    columns, entries = _columns(path, header), []
+    for line, cells in rows[top + 1 :]:
+        if cells == header:
+            continue
+        values = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
+        if any(cells[len(header) :]) or "\n" in values["path"] + values["label"]:
+            raise InputError(f"{path}, line {line}: more values than the header has, or a stray quotation mark")
+        if empty := [role for role in ("path", "label", "fold") if values.get(role) == ""]:
+            raise InputError(f"{path}, line {line}: the {empty[0]} is empty")
+        if values.get("frame") and not values["frame"].isdecimal():
+            raise InputError(f"{path}, line {line}: the frame {values['frame']!r} is not a whole number")
+        entries.append(Entry(path.parent / values.pop("path").replace("\\", "/"), **values))
+    if not entries:
+        raise InputError(f"{path}: there are no rows under the header")
+    return entries, [entry.label for entry in entries]

@@ -1,0 +1,116 @@
+"""The paper's training: the last residual block and a new head learn from blended and moved images."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from scipy.special import softmax
+
+from aipr_jax.errors import InputError
+from aipr_jax.models.resnet import ResNet, Variables
+from aipr_jax.spray.augment import augment, mixup
+from aipr_jax.spray.classifier import for_inference, in_batches
+from aipr_jax.spray.fitting import Fitted, Job, calibration, make_head, standardisation, validation_scores
+from aipr_jax.spray.recipe import Recipe
+from aipr_jax.spray.splits import divide
+from aipr_jax.training.loop import Plateau, Task, train
+from aipr_jax.training.step import Tree
+from aipr_jax.xla import WIDE_VECTORS
+
+PAPER_SHARES = (0.75, 0.15, 0.10)  # training, validation, test
+
+
+def _run_frozen(network: ResNet, frozen: Variables, images: Array) -> Array:
+    layers = network.layers[:-1]
+    return network.apply(frozen, images[..., None], layers, method="maps")[layers[-1]]  # type: ignore[call-overload]
+
+
+_frozen_maps = jax.jit(_run_frozen, static_argnums=0, compiler_options=WIDE_VECTORS)
+
+
+@jax.jit(static_argnums=0)
+def _features(network: ResNet, variables: Variables, maps: Array) -> Array:
+    last = network.layers[-1]
+    return network.apply(variables, maps, [last], method="maps")[last].mean((1, 2), jnp.float32)  # type: ignore[call-overload]
+
+
+def batch_loss(
+    network: ResNet, recipe: Recipe, params: Tree, statistics: Tree, batch: Tree, key: Array, frozen: Variables
+) -> tuple[Array, Tree]:
+    """The loss of (images, one-hot labels). Mixup comes first, so that a blended image has one injector tip."""
+    for_mixup, for_moves = jax.random.split(key)
+    images, targets = mixup(for_mixup, batch, recipe.mixup)
+    images = augment(for_moves, images, rotation=recipe.rotation, shift=recipe.shift, flip=recipe.flip)
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:  # one at a time stays in the cache
+        maps = lax.map(lambda image: _run_frozen(network, frozen, image[None])[0], images)
+    else:
+        maps = _run_frozen(network, frozen, images)
+    variables, layers = {"params": params, "batch_stats": statistics}, [network.layers[-1], "head"]
+    outputs: Any = network.clone(products="float32").apply(
+        variables, maps, layers, train=True, method="maps", mutable="batch_stats"
+    )
+    return optax.softmax_cross_entropy(outputs[0]["head"], targets).mean(), outputs[1]["batch_stats"]
+
+
+def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted:
+    """Keeps the epoch with the lowest validation loss, and scores the test part, or without one the validation part."""
+    recipe, data, last = job.recipe, job.data, job.network.layers[-1]
+    network = job.network.clone(classes=len(data.classes))
+    part = divide(job.units.index, data.labels, shares, recipe.seed)
+    training, validation, test = (np.flatnonzero(part == i) for i in range(3))
+    if not len(validation):
+        raise InputError("there are too few recordings to set one aside for validation")
+    frozen = {kind: {name: own[name] for name in network.layers[:-1]} for kind, own in job.pretrained.items()}
+    on_device = for_inference(network, frozen)
+    per_epoch, one_hot = -(-len(training) // recipe.batch), np.eye(len(data.classes), dtype=np.float32)
+
+    def frozen_maps(chosen: np.ndarray) -> list[np.ndarray]:
+        return list(in_batches(functools.partial(_frozen_maps, network, on_device), (data.images[i] for i in chosen)))
+
+    def score(params: Tree, statistics: Tree, maps: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        variables = for_inference(network, {"params": params, "batch_stats": statistics})
+        features = np.stack(list(in_batches(functools.partial(_features, network, variables), maps)))
+        return features, features @ params["head"]["kernel"] + params["head"]["bias"]
+
+    def batch(step: int) -> Tree:
+        order = np.random.default_rng([recipe.seed, step // per_epoch]).permutation(training)
+        chosen = order.take(step % per_epoch * recipe.batch + np.arange(recipe.batch), mode="wrap")
+        return data.images[chosen], one_hot[data.labels[chosen]]
+
+    validation_maps, truth = frozen_maps(validation), data.labels[validation]
+    task = Task(
+        functools.partial(batch_loss, network, recipe),
+        optax.adam(recipe.learning_rate),
+        batch,
+        lambda params, statistics: validation_scores(score(params, statistics, validation_maps)[1], truth),
+        job.settings,
+        (on_device,),
+        plateau := Plateau("validation_loss", recipe.slow_after, recipe.stop_after),
+    )
+    shape = (len(job.pretrained["params"]["head"]["kernel"]), len(data.classes))
+    new_head = {"kernel": np.zeros(shape, np.float32), "bias": np.zeros(shape[1], np.float32)}
+    state, history = train(
+        task,
+        {last: job.pretrained["params"][last], "head": new_head},
+        {last: job.pretrained["batch_stats"][last]},
+        job.out / "checkpoints",
+        steps=recipe.epochs * per_epoch,
+        checkpoint_every=per_epoch,
+        seed=recipe.seed,
+        on_progress=job.reporter(recipe.epochs * per_epoch),
+    )
+    params, statistics = state.params, state.statistics
+    features, _ = score(params, statistics, frozen_maps(training))
+    _, logits = score(params, statistics, validation_maps)
+    factor, (mean, scale), layer = calibration(logits, truth), standardisation(features), params["head"]
+    kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + mean @ layer["kernel"]
+    head = make_head(features, data.labels[training], None, factor * kernel, factor * bias)
+    variables = {"params": frozen["params"] | {last: params[last]}, "batch_stats": frozen["batch_stats"] | statistics}
+    chosen: dict[str, Any] = {"epoch": plateau.best(history) + 1, "epochs": len(history), "temperature": 1 / factor}
+    scored, chosen["scored_on"] = (test, "test") if len(test) else (validation, "validation")
+    logits = score(params, statistics, frozen_maps(test))[1] if len(test) else logits
+    return Fitted(variables, head, scored, softmax(factor * logits, 1), chosen)

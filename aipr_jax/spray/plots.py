@@ -1,0 +1,73 @@
+"""Pictures of a classifier's scores and predictions."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from aipr_jax.io.figures import literal, save_figure
+from aipr_jax.spray.timeline import Injection
+
+if TYPE_CHECKING:
+    from aipr_jax.spray.scores import Scores
+
+
+def draw_confusion(path: Path, scores: "Scores") -> None:
+    counts, names = scores.confusion, [literal(name) for name in scores.classes]
+    side = min(4 + 0.5 * len(names), 24)
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes, shares = figure.subplots(), counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), shrink=0.7, label="share of the true class")
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.6 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    warning = "\nNOT TO BE TRUSTED: see scores.json" if scores.doubts else ""
+    axes.set(xlabel="predicted", ylabel="true", title=f"accuracy {scores.accuracy}{warning}")
+    save_figure(figure, path)
+
+
+def draw_timeline(
+    path: Path,
+    title: str,
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    doubtful: np.ndarray,
+    injections: Sequence[Injection],
+    rate: float | None,
+) -> None:
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    axes, step = figure.subplots(), 1000 / rate if rate else 1
+    time = np.arange(len(probabilities)) * step
+    shown = axes.stackplot(time, np.nan_to_num(probabilities).T, step="mid", alpha=0.7, linewidth=0)
+    legend: dict[str, object] = dict(zip(map(literal, classes), shown, strict=True))
+    (legend["doubtful frame"],) = axes.plot(time[doubtful], np.full(doubtful.sum(), 1.03), "kx", markersize=4)
+    for events in injections:
+        for name, frame, style in zip(
+            ("injection start", "injection end", "collapse onset"), events, ["-", "--", ":"], strict=True
+        ):
+            if frame is not None:
+                legend[name] = axes.axvline(frame * step, color="black", linestyle=style)
+    axes.set(xlim=(0, time[-1]), ylim=(0, 1.06), ylabel="probability", title=literal(title))
+    axes.set_xlabel("time from the first frame (ms)" if rate else "frame")
+    figure.legend(list(legend.values()), list(legend), loc="outside right center")
+    save_figure(figure, path)
+
+
+def draw_activations(path: Path, images: Sequence[np.ndarray], evidence: np.ndarray, titles: Sequence[str]) -> None:
+    columns = min(len(images), 6)
+    rows = -(-len(images) // columns)
+    figure = Figure(figsize=(2.6 * max(columns, 2), 2.9 * rows + 0.3), layout="constrained")
+    figure.suptitle("Red: what spoke for the label")
+    brightest = max(max(image.max() for image in images), 0.05)
+    for i, (image, own, title) in enumerate(zip(images, evidence, titles, strict=True), 1):
+        axes = figure.add_subplot(rows, columns, i)
+        axes.imshow(image, cmap="gray", vmin=0, vmax=brightest, extent=(0, 1, 0, 1))
+        red = np.stack(np.broadcast_arrays(1, 0, 0, 0.6 * np.clip(own / max(own.max(), 1e-9), 0, 1)), -1)
+        axes.imshow(red, extent=(0, 1, 0, 1), interpolation="bilinear")
+        axes.set_title(literal(title), fontsize=9)
+        axes.set_axis_off()
+    save_figure(figure, path)

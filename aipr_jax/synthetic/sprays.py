@@ -1,0 +1,62 @@
+"""Mie-scattering images of a multi-hole spray over one injection. A drawing of the regimes, not a model of the flow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.ndimage import binary_dilation, gaussian_filter, zoom
+from scipy.special import expit
+
+REGIMES = ("no_collapse", "transitional", "collapse", "pre_post")
+_BORDERS = (0.3, 0.62)  # of the collapse between the first three
+_LABEL_BLUR = 0.04  # of the collapse: near a border, neighbouring frames get conflicting labels
+
+
+def _plumes(
+    across: np.ndarray, along: np.ndarray, angles: np.ndarray, lengths: np.ndarray, collapse: float, tail: float
+) -> np.ndarray:
+    """Optical depth at places that are given from the injector tip, in units of the longest spray."""
+    along, depth = np.maximum(along, 1e-3), np.zeros(across.shape)
+    for angle, length in zip(angles, lengths * (1 + 0.2 * collapse), strict=True):
+        # A collapsing plume leaves the hole at its own angle, and then bends in towards the axis.
+        middle = np.tan(angle) * along * (1 - collapse * (0.2 + 0.7 * along / (along + 0.25)))
+        width = 0.006 + along * (0.045 + 0.11 * collapse / (1 + 2 * along))
+        off, reach = (across - middle) / width, along / np.cos(angle * (1 - 0.7 * collapse))
+        front = expit((length * (1 - 0.03 * off**2) - reach) / 0.015)
+        depth += np.exp(-(off**2) / 2) * front * expit((reach - tail) / 0.02) * 1.6 / (1 + 1.5 * along)
+    return depth * (along > 1e-3)
+
+
+def make_injection(
+    collapse: float, frames: int, seed: int | Sequence[int] = 0, *, blur_labels: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """(frames, rows, columns) 12-bit counts, and each frame's index into `REGIMES`.
+
+    `collapse` runs from 0, separate straight plumes, to 1, one column; each injection grows into its own. The seed
+    sets the recording's nuisances: size, aim, exposure, background, noise, and whether an outline is drawn on.
+    """
+    rng = np.random.default_rng(seed)
+    rows, columns = rng.integers(200, 300, 2)
+    y, x = np.indices((rows, columns)) / (rows * rng.uniform(0.68, 0.8))
+    x, y, tilt = x - x.max() * rng.uniform(0.44, 0.56), y - rng.uniform(0.02, 0.1), rng.normal(0, 0.04)
+    across, along = x * np.cos(tilt) - y * np.sin(tilt), x * np.sin(tilt) + y * np.cos(tilt)
+    angles = np.radians(np.linspace(-1, 1, rng.integers(3, 5)) * rng.uniform(27, 32))
+    gain, noise, outlined = rng.uniform(1800, 3800), rng.uniform(10, 60), rng.random() < 0.2
+    background = rng.uniform(30, 300) * (1 + 0.4 * np.cos(rng.normal(0, 3) * x + rng.normal(0, 3) * y))
+    opens, closes = rng.uniform(0.06, 0.14), rng.uniform(0.8, 0.9)
+    lengths, images, labels = rng.uniform(0.9, 1.05, len(angles)), [], []
+    for time in (np.arange(frames) + rng.random()) / frames:
+        age, after = max(time - opens, 0) / (closes - opens), max(time - closes, 0) / (1 - closes)
+        now = collapse * min(1, 2.5 * age)  # early frames look alike in every regime
+        eddies = [zoom(rng.normal(size=(n, n)), (rows / n, columns / n), order=1) for n in (14, 14, 50)]
+        sway = 0.025 * along * (1 + 2 * after)
+        depth = _plumes(
+            across + sway * eddies[0], along + sway * eddies[1], angles, lengths * age**0.6, now, after - 0.1
+        )
+        depth *= np.exp(0.2 * eddies[2]) * (age > 0) * (0.3 * (1 - after) if after else 1)
+        image = background + gain * gaussian_filter(1 - np.exp(-depth), 0.7) + rng.normal(0, noise, depth.shape)
+        if outlined:
+            image[binary_dilation(depth > 0.25) & (depth <= 0.25)] = 4095
+        images.append(image.clip(0, 4095).astype(np.uint16))
+        regime = np.digitize(now + blur_labels * rng.normal(0, _LABEL_BLUR), _BORDERS)
+        labels.append(regime if age and not after else REGIMES.index("pre_post"))
+    return np.stack(images), np.array(labels)
