@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.geometry.camera import POWERS, Camera, matrix_camera, monomials
+from aipr_jax.geometry.camera import DEGREES, QUARTIC, Camera, matrix_camera
 from aipr_jax.geometry.grid import box_lattice
 
-_DEGREES = np.array([sum(p) for p in POWERS])
+_DEGREES = DEGREES[:QUARTIC]
 _MODELS = {1: "pinhole", 2: "pinhole + quadratic", 3: "pinhole + cubic", 4: "pinhole + quartic"}
 _FEWEST_MARKERS = 8
 _WORTHWHILE = 0.98  # a larger model must cut the expected error by this factor
@@ -42,14 +42,11 @@ def fit_camera(points: np.ndarray, pixels: np.ndarray, volume: np.ndarray | None
     centre, scale = bounds.mean(1), np.ptp(bounds, axis=1) / 2
     scaled = (points - centre) / scale
     pinhole = matrix_camera(_projection_matrix(scaled, pixels), centre, scale)
-    in_use = scaled if volume is None else (box_lattice(volume, 7) - centre) / scale
-    design, design_in_use = (
-        np.stack(monomials(*q.T), 1) / (1 + q @ pinhole.denominator)[:, None] for q in (scaled, in_use)
-    )
+    design, design_in_use = pinhole.design(points), pinhole.design(points if volume is None else box_lattice(volume, 7))
 
     best: MarkerFit | None = None
     least_error = np.inf
-    basis = np.eye(len(POWERS))[:, :4]
+    basis = np.eye(QUARTIC)[:, :4]
     for degree, name in _MODELS.items():
         if degree > 1:
             basis = np.c_[basis, _visible_terms(design, basis, degree)]
@@ -101,7 +98,7 @@ def _projection_matrix(scaled: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 def _visible_terms(design: np.ndarray, known: np.ndarray, degree: int) -> np.ndarray:
     """(terms, k) combinations of this degree's monomials that differ, on the markers, from the `known` ones."""
-    block = np.eye(len(POWERS))[:, degree == _DEGREES]
+    block = np.eye(QUARTIC)[:, degree == _DEGREES]
     lower, _ = np.linalg.qr(design @ known)
     fresh = design @ block
     _, strength, combinations = np.linalg.svd(fresh - lower @ (lower.T @ fresh), full_matrices=False)

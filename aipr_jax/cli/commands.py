@@ -1,14 +1,14 @@
 """The subcommands. They import the library when called, so that `--help` is quick."""
 
 import math
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from cyclopts import App
 
-from aipr_jax.cli import spray
+from aipr_jax.cli import rig, spray
+from aipr_jax.cli.options import frame_slice
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
 from aipr_jax.piv.schedule import SCHEDULES, Network
@@ -20,7 +20,8 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(spray.app)
+for command in (rig.calibrate, rig.init, rig.check, rig.selfcal, spray.app):
+    app.command(command)
 
 
 @app.command
@@ -72,7 +73,7 @@ def reconstruct(
         overwrite: Replace all results that are in the folder.
         check_cameras: Refuse cameras that disagree about where the particles are.
     """
-    selection = _frame_slice(frames)
+    selection = frame_slice(frames)
     keep_compilations()
     from aipr_jax.piv import pipeline
 
@@ -153,11 +154,3 @@ def train(
     with progress_bar(method) as advance:
         train_model(recipe, out, schedule, advance)
     print(f"Use it with: aipr reconstruct EXPERIMENT --out DIR --method {method} --model {out}")
-
-
-def _frame_slice(text: str) -> slice:
-    if text.isdecimal():
-        return slice(int(text), int(text) + 1)
-    if not (ends := re.fullmatch(r"(\d*):(\d*)", text)):
-        raise InputError(f"--frames {text}: expected A:B, such as 0:100")
-    return slice(*(int(end) if end else None for end in ends.groups()))

@@ -16,15 +16,20 @@ from aipr_jax.geometry.grid import Grid
 
 Array = Any  # NumPy in float64 on the host, or JAX in float32 under jit
 
-DEGREE = 4
+_HIGHEST_DEGREE = 8
 # Powers of x, y, z by rising degree; the first four are 1, x, y, z.
 POWERS = sorted(
-    (p for p in itertools.product(range(DEGREE + 1), repeat=3) if sum(p) <= DEGREE), key=lambda p: (sum(p), p[::-1])
+    (p for p in itertools.product(range(_HIGHEST_DEGREE + 1), repeat=3) if sum(p) <= _HIGHEST_DEGREE),
+    key=lambda p: (sum(p), p[::-1]),
 )
 
 
-def monomials(x: Array, y: Array, z: Array) -> list[Array]:
-    return [x**i * y**j * z**k for i, j, k in POWERS]
+DEGREES = np.sum(POWERS, 1)
+QUARTIC = 35  # terms; only a strongly distorting lens needs more
+
+
+def monomials(x: Array, y: Array, z: Array, terms: int = QUARTIC) -> list[Array]:
+    return [x**i * y**j * z**k for i, j, k in POWERS[:terms]]
 
 
 class Camera(NamedTuple):
@@ -35,14 +40,14 @@ class Camera(NamedTuple):
 
     centre: Array  # (3,) world units
     scale: Array  # (3,) world units
-    numerator: Array  # (35, 2) pixels
+    numerator: Array  # (35 or more terms, 2) pixels
     denominator: Array  # (3,)
 
     def column_row(self, *point: Array) -> tuple[Array, Array]:
         """`project` on separate x, y and z arrays, which XLA vectorises better."""
         q = [(point[axis] - self.centre[axis]) / self.scale[axis] for axis in range(3)]
         depth = 1 + sum(q[axis] * self.denominator[axis] for axis in range(3))
-        terms = monomials(*q)
+        terms = monomials(q[0], q[1], q[2], len(self.numerator))
         # Sums, not matrix products: a GPU would round those to TF32, which is half a pixel.
         column, row = (sum(term * self.numerator[i, c] for i, term in enumerate(terms)) / depth for c in range(2))
         return column, row
@@ -51,6 +56,13 @@ class Camera(NamedTuple):
         """(..., 3) world points to (..., 2) pixels."""
         column, row = self.column_row(points[..., 0], points[..., 1], points[..., 2])
         return column.__array_namespace__().stack([column, row], axis=-1)
+
+    def design(self, points: np.ndarray) -> np.ndarray:
+        """(n, terms) for (n, 3) points, such that `design @ numerator` are their pixels."""
+        q = (points - self.centre) / self.scale
+        return (
+            np.stack(monomials(q[:, 0], q[:, 1], q[:, 2], len(self.numerator)), 1) / (1 + q @ self.denominator)[:, None]
+        )
 
     def jacobian(self, points: np.ndarray) -> np.ndarray:
         """(..., 2, 3) pixels per world unit at (..., 3) points."""
@@ -78,14 +90,16 @@ class Camera(NamedTuple):
 
 def stack_cameras(cameras: Sequence[Camera]) -> Camera:
     """One float32 pytree with a leading camera axis, for `vmap` and `scan`."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves).astype(np.float32), *cameras)
+    terms = max(len(camera.numerator) for camera in cameras)
+    padded = [c._replace(numerator=np.pad(c.numerator, ((0, terms - len(c.numerator)), (0, 0)))) for c in cameras]
+    return jax.tree.map(lambda *leaves: np.stack(leaves).astype(np.float32), *padded)
 
 
 def matrix_camera(matrix: ArrayLike, centre: ArrayLike = (0, 0, 0), scale: ArrayLike = (1, 1, 1)) -> Camera:
     """From a 3×4 projection matrix that acts on (point − centre) / scale."""
     matrix = np.asarray(matrix, float)
     matrix = matrix / matrix[2, 3]
-    numerator = np.zeros((len(POWERS), 2))
+    numerator = np.zeros((QUARTIC, 2))
     numerator[:4] = matrix[:2, [3, 0, 1, 2]].T
     return Camera(np.asarray(centre, float), np.asarray(scale, float), numerator, matrix[2, :3])
 

@@ -32,6 +32,7 @@ class Page:
     path: Path
     index: int | None = None  # its place in a multi-frame file
     offset: int | None = None  # of its TIFF directory, so that reading needs no walk through the pages before it
+    unreadable: bool = False  # stands for a frame of a file whose pages could not be listed
 
     def __str__(self) -> str:
         return str(self.path) if self.index is None else f"{self.path} (page {self.index})"
@@ -105,6 +106,8 @@ def read_picture(page: Page, *, upright: bool = False) -> Picture:
         signature, bits = _signature(page.path), None
         if not signature:
             raise InputError(f"{page}: the file is empty")
+        if page.unreadable:
+            raise InputError(f"{page}: it has {len(list_pages(page.path))} pages, and none of those asked for")
         if is_recording(page.path):
             recording = open_recording(page.path)
             _check_size(page, recording.pixels)

@@ -4,34 +4,42 @@ import glob
 import itertools
 import logging
 import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.folders import is_hidden
 from aipr_jax.io.images import Page, list_pages
 
 log = logging.getLogger(__name__)
 
-_SYSTEM_FILES = {"thumbs.db", "desktop.ini"}
 FrameKey = tuple[int, str, int]  # the number in the file's name, a letter after it (1a, 1b), and the page
 
 
-def find_frames(folder: Path, pattern: str) -> dict[FrameKey, Page]:
-    """The frames of the files that `pattern` matches, relative to `folder`."""
+def find_frames(folder: Path, pattern: str, pages_used: slice = slice(None)) -> dict[FrameKey, Page]:
+    """The frames of the files that `pattern` matches, relative to `folder`: the `pages_used` of each."""
     names = [pattern] if (folder / pattern).is_file() else glob.glob(pattern, root_dir=folder)  # noqa: PTH207
-    paths = sorted(folder / n for n in names if (folder / n).is_file() and Path(n).name.lower() not in _SYSTEM_FILES)
+    paths = sorted(folder / n for n in names if (folder / n).is_file() and not is_hidden(Path(n)))
     if not paths:
         hint = f', which is a folder: write "{pattern.rstrip("/")}/*.tif"' if (folder / pattern).is_dir() else ""
         raise InputError(f"no image file matches {folder / pattern}{hint}")
     frames: dict[FrameKey, Page] = {}
+    listed = {}
     for path, number in zip(paths, _frame_numbers(paths), strict=True):
         try:
-            pages = list_pages(path)
+            pages = list_pages(path)[pages_used]
+            if not pages:
+                raise InputError(f"{path}: it has {len(list_pages(path))} pages, and none of those asked for")
         except InputError:
             if len(paths) == 1:
                 raise
-            pages = [Page(path)]  # fails again when its turn comes, so that the other frames get done
-        for index, page in enumerate(pages):
+            pages = []
+        listed[path] = number, pages
+    usual = statistics.mode([len(pages) for _, pages in listed.values() if pages] or [1])
+    for path, (number, pages) in listed.items():
+        # An unreadable file keeps its places, and fails again when its turn comes, so that the other frames get done.
+        for index, page in enumerate(pages or [Page(path, unreadable=True)] * usual):
             if (other := frames.setdefault((*number, index), page)) != page:
                 raise InputError(f"{other} and {page} have the same frame number: narrow the pattern {pattern!r}")
     return dict(sorted(frames.items()))

@@ -1,15 +1,28 @@
 """The experiment file."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+)
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import replacing
 from aipr_jax.io.markers import METRES
 from aipr_jax.io.text import read_text
+from aipr_jax.piv.settings import Pairing
 
 FORMAT_VERSION = 1
 _BACKSLASH_HINT = "write paths with / in place of \\"
@@ -32,6 +45,10 @@ def _unit(name: str) -> str:
     return plain if plain in METRES else name.strip()
 
 
+def _dashed(name: object) -> str:
+    return "-".join(re.findall("[a-z]+", str(name).lower()))
+
+
 Range = Annotated[tuple[float, float], AfterValidator(_rising)]
 Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(_rising)]
 PathText = Annotated[str, Field(min_length=1), AfterValidator(_portable)]
@@ -45,9 +62,18 @@ class CameraTable(_Table):
     images: PathText
     calibration: PathText
     columns: str | None = None
+    parameters: PathText | None = None
+    addpar: PathText | None = None
+    pages: Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")] | NonNegativeInt | None = None
     crop: Rectangle | None = None
     mask: PathText | None = None
     exclude: tuple[Rectangle, ...] = ()
+
+    @property
+    def pages_used(self) -> slice:
+        if isinstance(self.pages, int):
+            return slice(self.pages, self.pages + 1)
+        return slice(*(int(end) if end else None for end in (self.pages or ":").split(":")))
 
 
 class VolumeTable(_Table):
@@ -60,6 +86,7 @@ class VolumeTable(_Table):
 
 class TimingTable(_Table):
     dt: PositiveFloat | None = None
+    pairing: Annotated[Pairing, BeforeValidator(_dashed)] | None = None
 
 
 class ExperimentFile(_Table):
@@ -85,6 +112,18 @@ def read_experiment_file(path: Path) -> ExperimentFile:
         raise InputError(f"{path}: {_explain(first)}") from error
 
 
+def experiment_text(file: ExperimentFile) -> str:
+    content = file.model_dump(exclude_defaults=True)
+    blocks = [f"[[camera]]\n{tomli_w.dumps(camera)}" for camera in content.pop("camera")]
+    text = "\n".join([f"format_version = {FORMAT_VERSION}\n", *blocks, tomli_w.dumps(content)])
+    return re.sub(r"\[\n[-+\de.,\s]+\]", lambda row: f"[{' '.join(row[0][1:-1].split()).rstrip(',')}]", text)
+
+
+def write_experiment_file(path: Path, file: ExperimentFile) -> None:
+    with replacing(path) as partial:
+        partial.write_text(experiment_text(file), encoding="utf-8")
+
+
 def _lower_keys(value: Any, path: Path) -> Any:
     if isinstance(value, list):
         return [_lower_keys(item, path) for item in value]
@@ -97,6 +136,8 @@ def _lower_keys(value: Any, path: Path) -> Any:
 
 
 def _explain(problem: Any) -> str:
+    if "pages" in problem["loc"]:
+        return f'pages = {problem["input"]!r}: write one page, such as 0, or a range, such as "0:2" or "1::4"'
     *tables, key = (str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
     where = f" in {' '.join(tables)}" if tables else ""
     if problem["type"] == "extra_forbidden":

@@ -60,8 +60,8 @@ def _explain(verdict: Verdict, survey: Survey) -> str:
     if not verdict.matched or offset > _SUSPECT_OFFSET or verdict.load < _EASY_LOAD:
         apart = f" They see the same particles up to {offset:.1f} pixels apart." if offset > _SUSPECT_OFFSET else ""
         return (
-            f"the cameras disagree: {symptom}.{apart} Check the calibration, that the images are of one instant, "
-            "and that the volume holds the particles"
+            f"the cameras disagree: {symptom}.{apart} Correct them with `aipr selfcal`; check too that the "
+            "images are of one instant, and that the volume holds the particles"
         )
     return (
         f"the seeding is too dense to resolve: at about {verdict.ppp:.2f} particles per pixel, "

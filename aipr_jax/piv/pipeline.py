@@ -59,7 +59,7 @@ def reconstruct(
     """
     chosen, out = Settings(**settings), Path(out)
     experiment = experiment if isinstance(experiment, Experiment) else load_experiment(experiment)
-    selected = _select(frames, experiment)
+    selected = experiment.select(frames)
     try:
         check_memory(experiment.grid, chosen)
         coverage = check_coverage(experiment.cameras, experiment.grid, experiment.valid)
@@ -80,7 +80,7 @@ def reconstruct(
 
     out.mkdir(parents=True, exist_ok=True)
     on_progress(0, len(pending))
-    surveyed, reconstructor = _prepare(experiment, chosen, record.get("survey", {}).get("frame", 0))
+    surveyed, reconstructor = prepare_experiment(experiment, chosen, record.get("survey", {}).get("frame", 0))
     record["survey"] = {"frame": surveyed, "coverage": coverage, **_describe(reconstructor)}
     _run(experiment, reconstructor, chosen, pending, out, record, overwrite, on_progress)
     if failed := [failure for failure in record["failed"] if failure["index"] in pending]:
@@ -88,13 +88,6 @@ def reconstruct(
         kept = f". {len(record['frames'])} finished frames are in {out}" if record["frames"] else ""
         raise InputError(f"frame {failed[0]['index']}: {failed[0]['error']}{more}{kept}")
     return record
-
-
-def _select(frames: slice, experiment: Experiment) -> range:
-    selected = range(len(experiment.frames))[frames]
-    if not selected:
-        raise InputError(f"{experiment.path} has frames 0:{len(experiment.frames)}, and none of those asked for")
-    return selected
 
 
 def _files(out: Path, index: int, settings: Settings) -> list[Path]:
@@ -105,7 +98,7 @@ def _naming_files(error: InputError, experiment: Experiment, index: int) -> Inpu
     return type(error)(f"{', '.join(map(str, dict.fromkeys(experiment.frames[index])))}: {error}")
 
 
-def _prepare(experiment: Experiment, settings: Settings, preferred: int) -> tuple[int, Reconstructor]:
+def prepare_experiment(experiment: Experiment, settings: Settings, preferred: int = 0) -> tuple[int, Reconstructor]:
     """Surveys the first frame that shows particles, whichever are asked for, so that all runs share one scale."""
     count, errors = len(experiment.frames), []
     spread = np.geomspace(1, count, _SURVEY_ATTEMPTS).round().astype(int) - 1

@@ -8,19 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from aipr_jax.calibration.markers import MarkerFit, fit_camera
+from aipr_jax.calibration.markers import MarkerFit
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.io.images import Page, read_image
-from aipr_jax.io.markers import read_markers
 from aipr_jax.io.sequences import find_frames, match_frames
+from aipr_jax.piv.cameras import load_camera
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, read_experiment_file
 
 log = logging.getLogger(__name__)
-
-_WORST_MARKER_RMS = 5.0  # pixels
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,11 @@ class Experiment:
     @property
     def cameras(self) -> list[Camera]:
         return [fit.camera for fit in self.fits]
+
+    def select(self, frames: slice) -> range:
+        if not (selected := range(len(self.frames))[frames]):
+            raise InputError(f"{self.path} has frames 0:{len(self.frames)}, and none of those asked for")
+        return selected
 
     def read_frame(self, index: int) -> np.ndarray:
         """(cameras, rows, columns) float32 counts, cropped, and padded at the far edges to one size."""
@@ -58,14 +61,18 @@ def load_experiment(path: Path | str) -> Experiment:
     """Reads an experiment file, fits its cameras and finds its frames. Images are read when asked for."""
     path = Path(path)
     file = read_experiment_file(path)
-    fits = tuple(_calibrate(path.parent / table.calibration, table, file.volume) for table in file.camera)
-    frames = match_frames([find_frames(path.parent, table.images) for table in file.camera])
+    frames = match_frames([find_frames(path.parent, table.images, table.pages_used) for table in file.camera])
     sources = [(page, table.crop) for page, table in zip(frames[0], file.camera, strict=True)]
     for j, source in enumerate(sources):
         if source in sources[:j]:
-            raise InputError(f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images")
-    shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(fits)))
+            raise InputError(
+                f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images; if a file holds several cameras, give each its `crop` or `pages`"
+            )
+    shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(file.camera)))
     masks = [_usable_pixels(path, j, table, shapes[j]) for j, table in enumerate(file.camera)]
+    fits = tuple(
+        _calibrate(path.parent, t, file.volume, mask.shape) for t, mask in zip(file.camera, masks, strict=True)
+    )
     valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
     for j, mask in enumerate(masks):
         valid[j, : len(mask), : mask.shape[1]] = mask
@@ -80,21 +87,18 @@ def _crop(image: np.ndarray, table: CameraTable) -> np.ndarray:
     return image[slice(*table.crop[:2]), slice(*table.crop[2:])] if table.crop else image
 
 
-def _calibrate(path: Path, table: CameraTable, volume: VolumeTable) -> MarkerFit:
-    markers = read_markers(path, columns=table.columns, unit=volume.unit)
-    try:
-        fit = fit_camera(markers.points, markers.pixels, np.array([volume.x, volume.y, volume.z]))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    if not fit.rms <= _WORST_MARKER_RMS:
-        worst = np.linalg.norm(fit.residuals, axis=1).argmax()
-        raise InputError(
-            f"{path}: no camera fits these markers ({fit.rms:.3g} pixels rms, "
-            f"worst at {markers.points[worst].tolist()}); "
-            "check the order of the columns, and for misplaced markers"
-        )
-    log.info("%s: %s from %d markers, residual %.3f pixels rms", path.name, fit.model, len(markers.points), fit.rms)
-    return fit
+def _calibrate(folder: Path, table: CameraTable, volume: VolumeTable, shape: tuple[int, ...]) -> MarkerFit:
+    parameters, addpar = (folder / name if name else None for name in (table.parameters, table.addpar))
+    bounds = np.array([volume.x, volume.y, volume.z])
+    return load_camera(
+        folder / table.calibration,
+        bounds,
+        unit=volume.unit,
+        columns=table.columns,
+        parameters=parameters,
+        addpar=addpar,
+        image_shape=shape,
+    )
 
 
 def _usual_shape(pages: list[Page]) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from aipr_jax.errors import InputError
 Method = Literal["fit", "aipr-loop", "aipr", "sf-mart", "mart", "mlos"]
 METHODS: tuple[Method, ...] = get_args(Method)
 DEFAULT_METHOD: Method = "fit"
+Pairing = Literal["time-resolved", "double-frame"]  # frames 1-2, 2-3, ... or 1-2, 3-4, ...
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,16 +50,10 @@ class Prediction(NamedTuple):
 
 
 def feature_maps(network: ResNet, variables: Variables, images: Array) -> Array:
-    """(batch, size, size) images from 0 to 1, to (batch, rows, columns, channels).
-
-    With the whole network's variables, this is its last block's output. Where they end with the third stage, it is
-    the second and third stages side by side.
-    """
+    """(batch, size, size) images from 0 to 1, through the layers that `variables` holds: (batch, y, x, channels)."""
     layers = [name for name in network.layers if name in variables["params"]]
     maps: Any = network.apply(variables, images[..., None], layers, method="maps")
-    if layers == network.layers:
-        return maps[layers[-1]]
-    return jnp.concatenate([nn.max_pool(maps[network.end_of_stage(2)], (2, 2), (2, 2)), maps[layers[-1]]], -1)
+    return maps[layers[-1]]
 
 
 def pool(maps: Array, places: Places | None) -> Array:

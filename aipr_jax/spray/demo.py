@@ -22,7 +22,7 @@ def write_sprays(folder: Path | str, recordings: int = 24, frames: int = 14, see
     folder, rows = Path(folder), []
     folder.mkdir(parents=True, exist_ok=True)
     for i, collapse in enumerate(np.linspace(0, 1, recordings)):
-        images, labels = make_injection(collapse, frames, seed=(seed, i))
+        images, labels = make_injection(collapse, frames, seed=(seed, i), outlined=0.15)
         for frame, (image, label) in enumerate(zip(images, labels, strict=True)):
             rows.append((f"run{seed}_{i:02d}_{frame:03d}.tif", REGIMES[label], f"run{seed}_{i:02d}"))
             tifffile.imwrite(folder / rows[-1][0], image)

@@ -33,7 +33,7 @@ from aipr_jax.training.step import Tree
 
 _STEPS = 600
 _FOLDS = 5
-_PENALTIES = (0.05, 0.15, 0.45, 1.35)  # on half the squared weights, against the loss summed over images
+_PENALTIES = (0.03, 0.1, 0.3, 1.0)  # on half the squared weights, against the loss summed over images
 _RECORDING_OFFSET = 0.3  # how freely a recording's own lean towards a class is set aside, beside features of length 1
 _pool = jax.jit(pool)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.folders import find_images, is_hidden, natural_order
 from aipr_jax.io.text import read_text
-from aipr_jax.spray.frames import find_images, is_hidden, natural_order
 
 _NAMES = {
     "path": "path file filename filepath image imagepath",

@@ -13,23 +13,14 @@ from scipy.special import softmax
 from aipr_jax.errors import InputError
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.spray.augment import augment, mixup
-from aipr_jax.spray.classifier import for_inference, in_batches
+from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, stream_maps
 from aipr_jax.spray.fitting import Fitted, Job, calibration, make_head, standardisation, validation_scores
 from aipr_jax.spray.recipe import Recipe
 from aipr_jax.spray.splits import divide
 from aipr_jax.training.loop import Plateau, Task, train
 from aipr_jax.training.step import Tree
-from aipr_jax.xla import WIDE_VECTORS
 
 PAPER_SHARES = (0.75, 0.15, 0.10)  # training, validation, test
-
-
-def _run_frozen(network: ResNet, frozen: Variables, images: Array) -> Array:
-    layers = network.layers[:-1]
-    return network.apply(frozen, images[..., None], layers, method="maps")[layers[-1]]  # type: ignore[call-overload]
-
-
-_frozen_maps = jax.jit(_run_frozen, static_argnums=0, compiler_options=WIDE_VECTORS)
 
 
 @jax.jit(static_argnums=0)
@@ -46,9 +37,9 @@ def batch_loss(
     images, targets = mixup(for_mixup, batch, recipe.mixup)
     images = augment(for_moves, images, rotation=recipe.rotation, shift=recipe.shift, flip=recipe.flip)
     if jax.default_backend() == "cpu" and jax.device_count() == 1:  # one at a time stays in the cache
-        maps = lax.map(lambda image: _run_frozen(network, frozen, image[None])[0], images)
+        maps = lax.map(lambda image: feature_maps(network, frozen, image[None])[0], images)
     else:
-        maps = _run_frozen(network, frozen, images)
+        maps = feature_maps(network, frozen, images)
     variables, layers = {"params": params, "batch_stats": statistics}, [network.layers[-1], "head"]
     outputs: Any = network.clone(products="float32").apply(
         variables, maps, layers, train=True, method="maps", mutable="batch_stats"
@@ -65,11 +56,10 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     if not len(validation):
         raise InputError("there are too few recordings to set one aside for validation")
     frozen = {kind: {name: own[name] for name in network.layers[:-1]} for kind, own in job.pretrained.items()}
-    on_device = for_inference(network, frozen)
     per_epoch, one_hot = -(-len(training) // recipe.batch), np.eye(len(data.classes), dtype=np.float32)
 
     def frozen_maps(chosen: np.ndarray) -> list[np.ndarray]:
-        return list(in_batches(functools.partial(_frozen_maps, network, on_device), (data.images[i] for i in chosen)))
+        return list(stream_maps(network, frozen, (data.images[i] for i in chosen)))
 
     def score(params: Tree, statistics: Tree, maps: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         variables = for_inference(network, {"params": params, "batch_stats": statistics})
@@ -88,7 +78,7 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
         batch,
         lambda params, statistics: validation_scores(score(params, statistics, validation_maps)[1], truth),
         job.settings,
-        (on_device,),
+        (for_inference(network, frozen),),
         plateau := Plateau("validation_loss", recipe.slow_after, recipe.stop_after),
     )
     shape = (len(job.pretrained["params"]["head"]["kernel"]), len(data.classes))

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.folders import find_images
 from aipr_jax.io.images import Page, frame_rate, list_pages
 from aipr_jax.io.tables import write_table
 from aipr_jax.spray.classifier import Classifier, class_activation, classify, stream_predictions
 from aipr_jax.spray.data import Progress, quiet
-from aipr_jax.spray.frames import bits_for, find_images, read_square, white
+from aipr_jax.spray.frames import bits_for, read_square, white
 from aipr_jax.spray.timeline import Injection, classes_meaning, find_injections
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def list_frames(source: Path) -> list[Page]:
         try:
             pages += list_pages(path)
         except InputError:
-            pages.append(Page(path))  # fails again when its turn comes, so that the others get done
+            pages.append(Page(path, unreadable=True))  # fails again when its turn comes, so that the others get done
     if not pages:
         raise InputError(f"{source}: found no images")
     return pages

@@ -18,7 +18,7 @@ def _plumes(
     along, depth = np.maximum(along, 1e-3), np.zeros(across.shape)
     for angle, length in zip(angles, lengths * (1 + 0.2 * collapse), strict=True):
         # A collapsing plume leaves the hole at its own angle, and then bends in towards the axis.
-        middle = np.tan(angle) * along * (1 - collapse * (0.2 + 0.7 * along / (along + 0.25)))
+        middle = np.tan(angle) * along * (1 - collapse * (0.1 + 0.9 * along / (along + 0.15)))
         width = 0.006 + along * (0.045 + 0.11 * collapse / (1 + 2 * along))
         off, reach = (across - middle) / width, along / np.cos(angle * (1 - 0.7 * collapse))
         front = expit((length * (1 - 0.03 * off**2) - reach) / 0.015)
@@ -27,12 +27,13 @@ def _plumes(
 
 
 def make_injection(
-    collapse: float, frames: int, seed: int | Sequence[int] = 0, *, blur_labels: bool = True
+    collapse: float, frames: int, seed: int | Sequence[int] = 0, *, outlined: float = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
     """(frames, rows, columns) 12-bit counts, and each frame's index into `REGIMES`.
 
     `collapse` runs from 0, separate straight plumes, to 1, one column; each injection grows into its own. The seed
-    sets the recording's nuisances: size, aim, exposure, background, noise, and whether an outline is drawn on.
+    sets the recording's nuisances: size, aim, exposure, background, noise, and the injector's plumes.
+    A share of the frames, `outlined`, get an outline drawn on.
     """
     rng = np.random.default_rng(seed)
     rows, columns = rng.integers(200, 300, 2)
@@ -40,7 +41,7 @@ def make_injection(
     x, y, tilt = x - x.max() * rng.uniform(0.44, 0.56), y - rng.uniform(0.02, 0.1), rng.normal(0, 0.04)
     across, along = x * np.cos(tilt) - y * np.sin(tilt), x * np.sin(tilt) + y * np.cos(tilt)
     angles = np.radians(np.linspace(-1, 1, rng.integers(3, 5)) * rng.uniform(27, 32))
-    gain, noise, outlined = rng.uniform(1800, 3800), rng.uniform(10, 60), rng.random() < 0.2
+    gain, noise = rng.uniform(1800, 3800), rng.uniform(10, 60)
     background = rng.uniform(30, 300) * (1 + 0.4 * np.cos(rng.normal(0, 3) * x + rng.normal(0, 3) * y))
     opens, closes = rng.uniform(0.06, 0.14), rng.uniform(0.8, 0.9)
     lengths, images, labels = rng.uniform(0.9, 1.05, len(angles)), [], []
@@ -54,9 +55,9 @@ def make_injection(
         )
         depth *= np.exp(0.2 * eddies[2]) * (age > 0) * (0.3 * (1 - after) if after else 1)
         image = background + gain * gaussian_filter(1 - np.exp(-depth), 0.7) + rng.normal(0, noise, depth.shape)
-        if outlined:
+        if rng.random() < outlined:
             image[binary_dilation(depth > 0.25) & (depth <= 0.25)] = 4095
         images.append(image.clip(0, 4095).astype(np.uint16))
-        regime = np.digitize(now + blur_labels * rng.normal(0, _LABEL_BLUR), _BORDERS)
+        regime = np.digitize(now + rng.normal(0, _LABEL_BLUR), _BORDERS)
         labels.append(regime if age and not after else REGIMES.index("pre_post"))
     return np.stack(images), np.array(labels)

@@ -1,0 +1,13 @@
+"""Option values that several subcommands take."""
+
+import re
+
+from aipr_jax.errors import InputError
+
+
+def frame_slice(text: str) -> slice:
+    if text.isdecimal():
+        return slice(int(text), int(text) + 1)
+    if not (ends := re.fullmatch(r"(\d*):(\d*)", text)):
+        raise InputError(f"--frames {text}: expected A:B, such as 0:100")
+    return slice(*(int(end) if end else None for end in ends.groups()))

@@ -1,0 +1,35 @@
+"""Where the clearest particle spots of an image lie."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from aipr_jax.imaging.filters import dilate, erode, gaussian_blur
+from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.imaging.spot_statistics import find_glare
+
+_DENSEST = 0.02  # spots per pixel that are kept
+
+
+@jax.jit
+def _peaks(images: Array, valid: Array, levels: Levels) -> tuple[Array, Array]:
+    signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
+    smooth = gaussian_blur(signal, 0.5, 2)  # gives a saturated spot one top
+    clear = (erode(valid * 1.0, 2) > 0) & ~find_glare(signal) & (dilate(signal) > 0.2)
+    return smooth, spot_mask(smooth, levels.noise / levels.peak) & clear
+
+
+def find_spots(images: np.ndarray, valid: np.ndarray, levels: Levels) -> list[np.ndarray]:
+    """Per camera, (n, 2) column and row, brightest first, from (cameras, rows, columns) counts."""
+    spots = []
+    for image, peaks, usable in zip(*map(np.asarray, _peaks(images, valid, levels)), valid, strict=True):
+        row, column = (index + 1 for index in np.nonzero(peaks[1:-1, 1:-1]))
+        order = np.argsort(-image[row, column])[: int(_DENSEST * usable.sum())]
+        row, column, shifts = row[order], column[order], []
+        for down, right in ((0, 1), (1, 0)):
+            before, top, after = (
+                np.log(np.maximum(image[row + k * down, column + k * right], 0.01)) for k in (-1, 0, 1)
+            )
+            shifts.append((before - after) / np.minimum(2 * (before - 2 * top + after), -1e-9))
+        spots.append(np.c_[column + shifts[0], row + shifts[1]])
+    return spots

@@ -1,0 +1,131 @@
+"""From an experiment whose cameras disagree to one whose cameras agree."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from aipr_jax.calibration.matching import Spots
+from aipr_jax.calibration.self_calibration import SelfCalibration, self_calibrate
+from aipr_jax.errors import InputError
+from aipr_jax.imaging.levels import measure_levels
+from aipr_jax.imaging.spot_centres import find_spots
+from aipr_jax.io.atomic import write_json
+from aipr_jax.io.camera_files.own import write_camera
+from aipr_jax.piv.calibration_plots import draw_disparity
+from aipr_jax.piv.experiment import CameraTable, write_experiment_file
+from aipr_jax.piv.recording import Experiment, load_experiment
+from aipr_jax.piv.survey import check_coverage, without_dividers
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_ENOUGH_SPOTS = 40_000  # per camera, over all frames
+_FEWEST_FRAMES, _MOST_FRAMES = 4, 200
+_AT_REST = 0.1  # pixels
+
+
+def _spots(experiment: Experiment, selected: range) -> Iterator[tuple[int, Spots]]:
+    """Frames spread over the selection, until they hold enough. A spot that stays put, as reflections do, counts once."""
+    spread = (np.arange(_MOST_FRAMES) * (np.sqrt(5) - 1) / 2 % 1 * len(selected)).astype(int)
+    earlier, total, count = None, 0, 0
+    for index in dict.fromkeys(selected[i] for i in spread):
+        try:
+            images = experiment.read_frame(index)
+        except InputError as error:
+            log.warning("passing over frame %d: %s", index, error)
+            continue
+        valid = without_dividers(images, experiment.valid)
+        if not (levels := measure_levels(images, valid)).peak.all():
+            continue
+        found = find_spots(images, valid, levels)
+        spots = (
+            [own[KDTree(old).query(own)[0] > _AT_REST] for own, old in zip(found, earlier, strict=True)]
+            if earlier
+            else found
+        )
+        if min(map(len, spots)):
+            earlier, total, count = earlier or found, total + min(map(len, spots)), count + 1
+            yield index, spots
+        if total > _ENOUGH_SPOTS and count >= _FEWEST_FRAMES:
+            return
+
+
+def _check_out(experiment: Experiment, out: Path, names: list[str], overwrite: bool) -> None:
+    folder = experiment.path.parent
+    inputs = {path.resolve() for path in (experiment.path, *(folder / t.calibration for t in experiment.file.camera))}
+    for path in (out / name for name in names):
+        if path.resolve() in inputs:
+            raise InputError(f"{path} is an input, and is never replaced: choose another --out")
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists: choose another --out, or pass --overwrite")
+
+
+def _moved(table: CameraTable, folder: Path, out: Path, calibration: str) -> CameraTable:
+    """The same images and mask, as seen from `out`."""
+    way = Path(
+        os.path.relpath(folder.resolve(), out.resolve())
+        if folder.resolve().drive == out.resolve().drive
+        else folder.resolve()
+    )
+    images = (way if (folder / table.images).is_file() else Path(glob.escape(str(way)))) / table.images
+    paths = {"images": images.as_posix(), "mask": table.mask and (way / table.mask).as_posix()}
+    return table.model_copy(
+        update=paths | {"calibration": calibration, "columns": None, "parameters": None, "addpar": None}
+    )
+
+
+def median_disparity(disparity: np.ndarray) -> list[float]:
+    """Per camera, in pixels, from (n, cameras, 2)."""
+    return np.median(np.linalg.norm(disparity, axis=2), axis=0).round(3).tolist()
+
+
+def selfcal(
+    experiment: Experiment | Path | str, out: Path | str, *, frames: slice = slice(None), overwrite: bool = False
+) -> SelfCalibration:
+    """Corrects an experiment's cameras on its own particle images, and writes `out`/experiment.toml, ready to use.
+
+    Beside it go the cameras, disparity.png and selfcal.json. A quarter of the frames only judge the result.
+    """
+    experiment, out = experiment if isinstance(experiment, Experiment) else load_experiment(experiment), Path(out)
+    names = [f"cam{j}.json" for j in range(1, len(experiment.fits) + 1)]
+    _check_out(experiment, out, [*names, "experiment.toml", "selfcal.json", "disparity.png"], overwrite)
+    selected, grid, unit = experiment.select(frames), experiment.grid, experiment.file.volume.unit
+    try:
+        check_coverage(experiment.cameras, grid, experiment.valid)
+        spots = dict(sorted(_spots(experiment, selected), key=lambda frame: frame[0]))
+        if not spots:
+            raise InputError("no frame shows particles in every camera")
+        judging = list(spots)[::-4]
+        fitting = [index for index in spots if index not in judging]
+        halves = [spots[index] for index in fitting], [spots[index] for index in judging]
+        if not fitting:
+            log.warning("there is only one frame: a quarter of the first camera's spots will judge the result")
+            first, *others = spots[judging[0]]
+            halves = [[np.delete(first, np.s_[::4], 0), *others]], [[first[::4], *others]]
+        result = self_calibrate(experiment.cameras, grid, *halves)
+    except InputError as error:
+        raise type(error)(f"{experiment.path}: {error}") from error
+    before, after = median_disparity(result.before), median_disparity(result.after)
+    tables = [
+        _moved(t, experiment.path.parent, out, name) for t, name in zip(experiment.file.camera, names, strict=True)
+    ]
+    for j, (name, table) in enumerate(zip(names, experiment.file.camera, strict=True)):
+        made = {"from": table.calibration, "by": "selfcal", "disparity_before": before[j], "disparity_after": after[j]}
+        write_camera(out / name, result.cameras[j], unit=unit, bounds=grid.bounds, image_shape=None, made=made)
+    draw_disparity(out / "disparity.png", result, grid, unit)
+    counts = {"before": result.matches_before, "after": len(result.points), "by_chance": result.matches_by_chance}
+    summary = {"fitted_frames": fitting, "judged_frames": judging, "degree": result.degree, "matches": counts}
+    write_json(
+        out / "selfcal.json",
+        {"format_version": FORMAT_VERSION, **summary, "disparity_pixels": {"before": before, "after": after}},
+    )
+    volume = experiment.file.volume.model_copy(update={"voxel_size": grid.voxel_size})
+    write_experiment_file(
+        out / "experiment.toml", experiment.file.model_copy(update={"camera": tables, "volume": volume})
+    )
+    return result
