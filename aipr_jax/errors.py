@@ -11,3 +11,15 @@ class ReconstructionError(InputError):
 
 class NoParticlesError(InputError):
     """A frame shows no particles to measure a rig on."""
+
+
+class NoMatchError(ReconstructionError):
+    """Two frames show no common pattern of particles."""
+
+
+class OtherResultsError(InputError):
+    """A folder holds results of other settings or inputs."""
+
+
+class FramesFailedError(InputError):
+    """Some frames of a run failed. The others are finished and saved."""

@@ -79,13 +79,15 @@ def _align_pair(cameras: Sequence[Camera], frames: Sequence[Spots], grid: Grid) 
                 _corrected(cameras[j], grid, np.linalg.lstsq(terms, terms @ field * normal[sample], rcond=1e-4)[0]),
             )
     raise ReconstructionError(
-        "no two cameras show the same particles within about 10 pixels of where their calibrations put them. Check that "
-        "each has its own images and calibration, from the same instant, and that the volume holds the particles; "
+        "no two cameras show the same particles within about 10 pixels of where their calibrations put them. "
+        "Check that each has its own images and calibration, from the same instant, and that the volume holds the particles; "
         "if they are very dense, record a few frames with less seeding"
     )
 
 
-def _join(cameras: dict[int, Camera], j: int, camera: Camera, frames: Sequence[Spots], grid: Grid, reach: float) -> Camera | None:
+def _join(
+    cameras: dict[int, Camera], j: int, camera: Camera, frames: Sequence[Spots], grid: Grid, reach: float
+) -> Camera | None:
     """Camera `j` corrected to agree with those that already do."""
 
     def find(spots: Spots) -> Sequence[np.ndarray]:
@@ -102,7 +104,7 @@ def _join(cameras: dict[int, Camera], j: int, camera: Camera, frames: Sequence[S
 def _adjust(
     cameras: Sequence[Camera], grid: Grid, points: np.ndarray, pixels: np.ndarray, weight: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """The (cameras, 20, 2) least change that makes matched spots agree, whatever the particles' places; and its degree."""
+    """The (cameras, 20, 2) least change that lets matched spots meet in some point, and its degree."""
     slopes = np.concatenate([camera.jacobian(points) for camera in cameras], 1)
     blind = np.eye(slopes.shape[1]) - slopes @ np.linalg.pinv(slopes)  # removes what moving a particle could explain
     left = (pixels - np.stack([camera.project(points) for camera in cameras], 1)).reshape(len(points), -1)
@@ -137,8 +139,8 @@ def self_calibrate(
             joined[j] = camera
     if lost := [j + 1 for j in range(len(cameras)) if j not in joined]:
         raise ReconstructionError(
-            f"camera {' and '.join(map(str, lost))} shows none of the particles that cameras {first + 1} and {second + 1} "
-            "agree on: check its images and calibration, or use more frames"
+            f"camera {' and '.join(map(str, lost))} shows none of the particles that cameras {first + 1} and "
+            f"{second + 1} agree on: check its images and calibration, or use more frames"
         )
     order = list(joined)
 

@@ -3,16 +3,18 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from aipr_jax.cli import rig, spray
 from aipr_jax.cli.options import frame_slice
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
 from aipr_jax.piv.schedule import SCHEDULES, Network
-from aipr_jax.piv.settings import DEFAULT_METHOD, Method
+from aipr_jax.piv.settings import DEFAULT_METHOD, Method, VelocitySettings
+
+_VELOCITY = VelocitySettings()
 
 app = App(
     name="aipr",
@@ -59,6 +61,7 @@ def reconstruct(
     volume: bool = True,
     overwrite: bool = False,
     check_cameras: bool = True,
+    distributed: bool = False,
 ) -> None:
     """Reconstruct the particles of an experiment, frame by frame. The same command resumes a stopped run.
 
@@ -72,9 +75,10 @@ def reconstruct(
         volume: Write each frame's voxels as well as its particles.
         overwrite: Replace all results that are in the folder.
         check_cameras: Refuse cameras that disagree about where the particles are.
+        distributed: Share the frames among the processes of a SLURM or MPI job, through jax.distributed.
     """
     selection = frame_slice(frames)
-    keep_compilations()
+    _start_run(distributed, overwrite)
     from aipr_jax.piv import pipeline
 
     with progress_bar(method) as advance:
@@ -91,7 +95,77 @@ def reconstruct(
             check_cameras=check_cameras,
         )
     counts = [frame["particles"] for frame in record["frames"]]
-    print(f"{out}: {len(counts)} frame{'s' * (len(counts) != 1)}, {sum(counts) / len(counts):,.0f} particles per frame")
+    print(
+        f"{out}: {len(counts)} frame{'s' * (len(counts) != 1)}, "
+        f"{sum(counts) / max(len(counts), 1):,.0f} particles per frame"
+    )
+
+
+@app.command
+def velocity(
+    experiment: Path,
+    *,
+    out: Path,
+    settings: Annotated[VelocitySettings, Parameter(name="*")] = _VELOCITY,
+    method: Method | None = None,
+    iterations: int | None = None,
+    model: Path | None = None,
+    frames: str = ":",
+    volume: bool | None = None,
+    overwrite: bool = False,
+    check_cameras: bool = True,
+    distributed: bool = False,
+) -> None:
+    """From images to velocity. It uses the reconstructions that are in the folder, and resumes a stopped run.
+
+    Args:
+        experiment: The experiment file (TOML).
+        out: Folder for the results.
+        method: How to reconstruct; as already in the folder, or else fit.
+        iterations: As for reconstruct.
+        model: As for reconstruct.
+        frames: The pairs whose first frame has a place from A up to, but without, B; as A:B.
+        volume: Write each frame's voxels; by default only where correlation needs them.
+        overwrite: Replace the velocities in the folder, and its reconstructions if they are of other settings.
+        check_cameras: As for reconstruct.
+        distributed: As for reconstruct.
+    """
+    selection = frame_slice(frames)
+    _start_run(distributed, overwrite)
+    from aipr_jax.piv.velocity import velocity
+
+    reconstruction: dict[str, Any] = dict(
+        method=method, iterations=iterations, model=model, volume=volume, check_cameras=check_cameras
+    )
+    with progress_bar("velocity") as advance:
+        record = velocity(
+            experiment, out, settings, frames=selection, overwrite=overwrite, on_progress=advance, **reconstruction
+        )
+    counts = [pair["vectors"]["measured"] for pair in record["pairs"]]
+    print(
+        f"{out}: {len(counts)} {record['settings']['pairing']} pair{'s' * (len(counts) != 1)}, "
+        f"{sum(counts) / max(len(counts), 1):,.0f} measured vectors per pair\nOpen {out / 'report.html'}"
+    )
+
+
+@app.command
+def report(folder: Path) -> None:
+    """Write one HTML page that shows a run. The velocity command does so by itself.
+
+    Args:
+        folder: Of reconstruct or velocity.
+    """
+    from aipr_jax.piv.report import write_report
+
+    print(f"Open {write_report(folder)}")
+
+
+def _start_run(distributed: bool, overwrite: bool) -> None:
+    if distributed and overwrite:
+        raise InputError("with --overwrite, the processes of a job would erase each other's results: use a new folder")
+    keep_compilations()
+    if distributed:
+        join_job()
 
 
 @app.command

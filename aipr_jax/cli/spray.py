@@ -23,7 +23,7 @@ class RecipeOptions:
     """How to train.
 
     Args:
-        preset: features is a linear head on the frozen network's features, and takes a minute or two. paper fine-tunes
+        preset: features trains small heads on frozen features, and takes a minute or two. paper fine-tunes
             the last block with Mixup and augmentation, and takes hours on a CPU. The other options change a preset.
         weights: An ImageNet ResNet: its name on the Hugging Face hub, or a safetensors file.
         size: Pixels along each side after resizing; a multiple of 32.

@@ -38,7 +38,7 @@ def join_job() -> None:
     import jax
 
     try:
-        jax.distributed.initialize()
+        jax.distributed.initialize(shutdown_timeout_seconds=30 * 86_400)  # one process may finish long before another
     except (ValueError, RuntimeError) as error:
         raise InputError(f"--distributed found no job to join ({error}); start it with srun or mpirun") from error
 

@@ -1,44 +1,30 @@
 """Image values between pixel centres. Outside the image they are zero."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array
 
 
 def bilinear(image: Array, column: Array, row: Array) -> Array:
     """A (rows, columns) image at fractional positions."""
-    return _interpolate(image, column, row, 1, lambda s, t: [s, t])
+    return _interpolate(image, column, row, cubic=False)
 
 
 def bicubic(image: Array, column: Array, row: Array) -> Array:
     """As `bilinear`, with Catmull-Rom weights, which keep the width of a spot."""
-
-    def weights(s: Array, t: Array) -> list[Array]:
-        return [-t * s * s / 2, 1 + t * t * (1.5 * t - 2.5), 1 + s * s * (1.5 * s - 2.5), -s * t * t / 2]
-
-    return _interpolate(image, column, row, 2, weights)
+    return _interpolate(image, column, row, cubic=True)
 
 
-def b_spline(image: Array, column: Array, row: Array) -> Array:
-    """As `bilinear`, with cubic B-spline weights, which blur by a variance of 1/3 wherever the position lies."""
-
-    def weights(s: Array, t: Array) -> list[Array]:
-        return [s * s * s / 6, 2 / 3 + t * t * (t / 2 - 1), 2 / 3 + s * s * (s / 2 - 1), t * t * t / 6]
-
-    return _interpolate(image, column, row, 2, weights)
-
-
-def _interpolate(
-    image: Array, column: Array, row: Array, reach: int, weights: Callable[[Array, Array], list[Array]]
-) -> Array:
+def _interpolate(image: Array, column: Array, row: Array, *, cubic: bool) -> Array:
+    reach = 2 if cubic else 1
     padded = jnp.pad(image, 2 * reach + 1)
 
     def taps(position: Array, count: int) -> tuple[Array, list[Array]]:
         position = jnp.clip(position, -reach - 1, count + reach - 1)
         first = jnp.floor(position)
         t = position - first
-        return first.astype(jnp.int32) + reach + 2, weights(1 - t, t)
+        s = 1 - t
+        weights = [-t * s * s / 2, 1 + t * t * (1.5 * t - 2.5), 1 + s * s * (1.5 * s - 2.5), -s * t * t / 2]
+        return first.astype(jnp.int32) + reach + 2, weights if cubic else [s, t]
 
     (left, by_column), (top, by_row) = taps(column, image.shape[1]), taps(row, image.shape[0])
     flat, width = padded.ravel(), padded.shape[1]

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name beside `path`, which takes its place only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}.{path.name}")
+    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield partial
         partial.replace(path)

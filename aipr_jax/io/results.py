@@ -5,6 +5,7 @@ from pathlib import Path
 import h5netcdf
 import numpy as np
 
+from aipr_jax.errors import InputError
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.io.atomic import replacing
@@ -27,6 +28,43 @@ def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: 
         intensity.attrs["units"] = "1"
         for start in range(0, len(volume), 8):  # a cropped volume would otherwise be copied whole
             intensity[start : start + 8] = volume[start : start + 8]
+
+
+def read_volume(path: Path | str) -> tuple[np.ndarray, Grid]:
+    """What `write_volume` stored."""
+    try:
+        with h5netcdf.File(path) as file:
+            if file.attrs["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path}: the volume is from a newer aipr_jax; upgrade to read it")
+            volume, (x, y, z) = file["intensity"][...], (float(file[axis][0]) for axis in "xyz")
+            return volume, Grid(volume.shape, (x, y, z), float(file.attrs["voxel_size"]))
+    except (OSError, KeyError) as error:
+        raise InputError(f"{path}: the volume is missing or damaged; delete it, and reconstruct again") from error
+
+
+def read_particles(path: Path | str) -> Particles:
+    """What `write_particles` stored."""
+    try:
+        header, *lines = Path(path).read_text(encoding="utf-8-sig").splitlines() or [""]
+        if not header.startswith("x,y,z,intensity"):
+            raise ValueError("its header is not x,y,z,intensity")
+        table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.zeros((0, 4))
+        return Particles(table[:, :3], table[:, 3], table[:, 4:7] if table.shape[1] >= 7 else None)
+    except (OSError, ValueError, IndexError) as error:
+        raise InputError(f"{path}: the particle list is damaged ({error}); delete it, and reconstruct again") from error
+
+
+def write_matches(path: Path, rows: np.ndarray) -> None:
+    """CSV of two particles' rows in their lists, from 0, the point halfway between them, and their displacement."""
+    with replacing(path) as partial:
+        np.savetxt(
+            partial,
+            rows,
+            ["%d"] * 2 + ["%.9g"] * 3 + ["%.6g"] * 3,
+            ",",
+            header="first,second,x,y,z,dx,dy,dz",
+            comments="",
+        )
 
 
 def write_particles(path: Path, particles: Particles) -> None:

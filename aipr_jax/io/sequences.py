@@ -7,6 +7,7 @@ import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.folders import is_hidden
@@ -62,7 +63,12 @@ def _frame_numbers(paths: Sequence[Path]) -> list[tuple[int, str]]:
     return list(changing[0])
 
 
-def match_frames(cameras: Sequence[dict[FrameKey, Page]]) -> list[tuple[Page, ...]]:
+class Timeline(NamedTuple):
+    ticks: list[int]  # per frame, its place if no frame number were missing
+    in_twos: bool  # whether every number has two frames, as with 1a and 1b, or two pages a file
+
+
+def match_frames(cameras: Sequence[dict[FrameKey, Page]]) -> tuple[list[tuple[Page, ...]], Timeline]:
     """Each instant's pages, one per camera, in order of time."""
     if all(len({page.path for page in frames.values()}) == 1 for frames in cameras):
         # With one file each, a number in the name is as likely the camera's as the frame's.
@@ -79,4 +85,7 @@ def match_frames(cameras: Sequence[dict[FrameKey, Page]]) -> list[tuple[Page, ..
     steps = [(after - before, before, after) for before, after in itertools.pairwise(numbers)]
     if gaps := [f"{before} to {after}" for step, before, after in steps if step > min(steps)[0]]:
         log.warning("every camera's frame numbers jump from %s; results are numbered by place", ", ".join(gaps[:5]))
-    return [tuple(frames[key] for frames in cameras) for key in sorted(everything)]
+    keys, step = sorted(everything), min(steps)[0] if steps else 1
+    within = {part: i for i, part in enumerate(sorted({key[1:] for key in keys}))}
+    ticks = [-((numbers[0] - key[0]) // step) * len(within) + within[key[1:]] for key in keys]
+    return [tuple(frames[key] for frames in cameras) for key in keys], Timeline(ticks, len(within) == 2)

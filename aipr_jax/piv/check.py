@@ -52,7 +52,8 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
     try:
         index, reconstruct = prepare_experiment(experiment, Settings(**settings | {"check_cameras": False}))
         survey = reconstruct.survey
-        yield f"Seeding: about {survey.spots.ppp.mean():.3f} particles per pixel; spots of sigma {survey.spots.sigma.mean():.2f} pixels"
+        yield f"Seeding: about {survey.spots.ppp.mean():.3f} particles per pixel"
+        yield f"Spots: sigma {survey.spots.sigma.mean():.2f} pixels"
         yield f"Signal: a typical particle is {(survey.levels.peak / survey.levels.noise).min():.0f} times the noise"
         for pair in survey.agreement:
             verdict = "too few partners to tell" if pair.offset is None else f"{abs(pair.offset):.2f} pixels apart"
@@ -65,4 +66,5 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
         over.set()
     disk = count * (_PARTICLE_BYTES * len(result.particles) + 4 * grid.voxels * chosen.volume)
     yield f"Frame {index}, by {chosen.method}: {len(result.particles):,} particles in {_duration(result.seconds)}"
-    yield f"Expect {_duration(count * result.seconds)} for all frames, {peak[0] / 1e9:.1f} GB of memory and {disk / 1e9:.2g} GB on disk"
+    yield f"Expect {_duration(count * result.seconds)} for all frames"
+    yield f"Expect {peak[0] / 1e9:.1f} GB of memory and {disk / 1e9:.2g} GB on disk"

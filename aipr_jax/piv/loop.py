@@ -5,13 +5,12 @@ network only has to say which blobs look wrong; MART then hands their light to t
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from aipr_jax.imaging.filters import gaussian_blur
+from aipr_jax.imaging.filters import convolve, gaussian_blur
 from aipr_jax.models.inference import predict_logits
 from aipr_jax.models.particle_net import ParticleNet, Variables
 from aipr_jax.tomo.mart import finish, mart_iteration, mlos, rays_of
@@ -22,6 +21,8 @@ from aipr_jax.tomo.sweep import from_slab, integrate, spread, to_slab
 NETWORK = ParticleNet(layers=2, channels=32, outputs=8, normalise=False)
 INPUTS = 4 * 8
 _MART_ITERATIONS = 4
+# The projection of a true volume is this much softer than the images. Left sharp, MART would undo each stage's shapes.
+_SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
 
 
@@ -61,10 +62,7 @@ def first_estimate(images: Array, projector: Projector) -> Array:
 @jax.jit
 def stage_inputs(estimate: Array, previous: Array, images: Array, projector: Projector) -> Array:
     """Float16 cells of four volumes: MART on the (z, y, x) `estimate`, the estimate, its residual, the one before."""
-    # The true volume must reproject to the rays closely, or MART would undo what the last stage got right.
-    sweeps = tuple(replace(sweep, layout=replace(sweep.layout, even_blur=True)) for sweep in projector.sweeps)
-    projector = replace(projector, sweeps=sweeps)
-    rays, layout = rays_of(images, projector), projector.sweeps[0].layout
+    rays, layout = rays_of(convolve(images, _SOFTEN), projector), projector.sweeps[0].layout
     slab = jnp.where(projector.seen_by > 0, to_slab(estimate, layout) + _FLOOR, 0)
     refined = finish(
         lax.fori_loop(0, _MART_ITERATIONS, lambda _, slab: mart_iteration(slab, rays, projector), slab), projector

@@ -1,38 +1,29 @@
 """From an experiment file to a folder of results."""
 
+import functools
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from aipr_jax.errors import InputError, NoParticlesError, ReconstructionError
-from aipr_jax.io.atomic import write_json
+from aipr_jax.errors import InputError, NoParticlesError
+from aipr_jax.io.ledger import Ledger, Record
 from aipr_jax.io.results import write_particles, write_volume
-from aipr_jax.piv.methods import Reconstruction, check_memory
+from aipr_jax.piv.campaign import Outcome, Progress, own_share, raise_failures, run_campaign
+from aipr_jax.piv.methods import Reconstruction
 from aipr_jax.piv.plots import draw_overview
 from aipr_jax.piv.reconstructor import Reconstructor, prepare
 from aipr_jax.piv.recording import Experiment, load_experiment
-from aipr_jax.piv.run_record import (
-    RECORD_FILE,
-    Record,
-    frame_sources,
-    new_record,
-    resolved_settings,
-    result_files,
-    resume_record,
-)
+from aipr_jax.piv.run_record import open_record, particles_file, volume_file
 from aipr_jax.piv.settings import Settings
-from aipr_jax.piv.survey import check_coverage
 
 log = logging.getLogger(__name__)
 
 _SURVEY_ATTEMPTS = 20
-_RECORD_INTERVAL = 2.0  # seconds; rewriting the record after every quick frame would take quadratic time
-_HOPELESS = 5  # failures in a row, with no success before them, after which a run stops
 
 
 def reconstruct(
@@ -47,7 +38,7 @@ def reconstruct(
     """Reconstructs an experiment's frames into the folder `out`, and returns the content of its run.json.
 
     Frames that an earlier run with the same settings finished are kept. A bad frame does not stop the others; an
-    `InputError` names it at the end.
+    `InputError` names it at the end. Several runs may share the folder; under `jax.distributed`, each takes a share.
 
     Args:
         experiment: an experiment file, or the result of `load_experiment`.
@@ -59,39 +50,47 @@ def reconstruct(
     """
     chosen, out = Settings(**settings), Path(out)
     experiment = experiment if isinstance(experiment, Experiment) else load_experiment(experiment)
-    selected = experiment.select(frames)
-    try:
-        check_memory(experiment.grid, chosen)
-        coverage = check_coverage(experiment.cameras, experiment.grid, experiment.valid)
-    except InputError as error:
-        raise InputError(f"{experiment.path}: {error}") from error
-    log.info("%s voxels (z, y, x) of %g %s; all cameras see %.0f %% of them", experiment.grid.shape,
-             experiment.grid.voxel_size, experiment.file.volume.unit, 100 * coverage["all_cameras"])  # fmt: skip
-    resolved = resolved_settings(experiment, chosen)
-    record = new_record(resolved, experiment) if overwrite else resume_record(out, resolved, experiment)
-    record["frames"] = [
-        frame for frame in record["frames"] if all(p.exists() for p in _files(out, frame["index"], chosen))
-    ]
-    pending = sorted(set(selected) - {frame["index"] for frame in record["frames"]})
+    selected = own_share(experiment.select(frames))
+    ledger = reconstruct_frames(experiment, out, chosen, selected, overwrite, on_progress)
+    raise_failures(ledger, selected)
+    return ledger.record
+
+
+def reconstruct_frames(
+    experiment: Experiment,
+    out: Path,
+    settings: Settings,
+    selected: Sequence[int],
+    overwrite: bool,
+    on_progress: Progress,
+) -> Ledger:
+    """`reconstruct` for any frames, with its failures only listed."""
+    ledger = open_record(experiment, out, settings, overwrite)
+    pending = ledger.pending(selected)
     if len(pending) < len(selected):
         log.info("%d of %d frames are already in %s", len(selected) - len(pending), len(selected), out)
     if not pending:
-        return record
+        return ledger
+    surveyed, first = prepare_experiment(experiment, settings, ledger.notes.get("survey", {}).get("frame", 0))
+    ledger.notes["survey"], on_device = {"frame": surveyed, **_describe(first)}, {jax.local_devices()[0]: first}
+    log.info("%s voxels (z, y, x) of %g %s; all cameras see %.0f %% of them", experiment.grid.shape,
+             experiment.grid.voxel_size, experiment.file.volume.unit, 100 * first.coverage["all_cameras"])  # fmt: skip
 
-    out.mkdir(parents=True, exist_ok=True)
+    def compute(index: int, images: np.ndarray, device: object) -> Outcome:
+        if device not in on_device:
+            on_device[device] = prepare_experiment(experiment, settings, surveyed)[1]
+        try:
+            result = on_device[device](images)
+        except InputError as error:
+            raise _naming_files(error, experiment, index) from error
+        entry = {"seconds": round(result.seconds, 4), "particles": len(result.particles), **result.report}
+        entry["images"] = [page.path.name for page in experiment.frames[index]]
+        return entry, functools.partial(_write, result, experiment, settings, out, index)
+
     on_progress(0, len(pending))
-    surveyed, reconstructor = prepare_experiment(experiment, chosen, record.get("survey", {}).get("frame", 0))
-    record["survey"] = {"frame": surveyed, "coverage": coverage, **_describe(reconstructor)}
-    _run(experiment, reconstructor, chosen, pending, out, record, overwrite, on_progress)
-    if failed := [failure for failure in record["failed"] if failure["index"] in pending]:
-        more = f" (and {len(failed) - 1} more frames: see {out / RECORD_FILE})" if len(failed) > 1 else ""
-        kept = f". {len(record['frames'])} finished frames are in {out}" if record["frames"] else ""
-        raise InputError(f"frame {failed[0]['index']}: {failed[0]['error']}{more}{kept}")
-    return record
-
-
-def _files(out: Path, index: int, settings: Settings) -> list[Path]:
-    return [out / f"particles_{index:06d}.csv", *([out / f"volume_{index:06d}.nc"] if settings.volume else [])]
+    with ledger:
+        run_campaign(ledger, pending, experiment.read_frame, compute, on_progress)
+    return ledger
 
 
 def _naming_files(error: InputError, experiment: Experiment, index: int) -> InputError:
@@ -122,6 +121,7 @@ def prepare_experiment(experiment: Experiment, settings: Settings, preferred: in
 def _describe(reconstructor: Reconstructor) -> Record:
     survey = reconstructor.survey
     return {
+        "coverage": reconstructor.coverage,
         "noise_counts": survey.levels.noise.tolist(),
         "peak_counts": survey.levels.peak.tolist(),
         "ceiling_counts": [level if np.isfinite(level) else None for level in survey.levels.ceiling.tolist()],
@@ -131,67 +131,13 @@ def _describe(reconstructor: Reconstructor) -> Record:
     }
 
 
-def _reconstruct_frame(experiment: Experiment, reconstructor: Reconstructor, index: int) -> Reconstruction:
-    images = experiment.read_frame(index)
-    try:
-        return reconstructor(images)
-    except InputError as error:
-        raise _naming_files(error, experiment, index) from error
-
-
-def _run(
-    experiment: Experiment,
-    reconstructor: Reconstructor,
-    settings: Settings,
-    pending: list[int],
-    out: Path,
-    record: Record,
-    overwrite: bool,
-    on_progress: Callable[[int, int], None],
-) -> None:
-    record["failed"] = [failure for failure in record["failed"] if failure["index"] not in pending]
-    saved = -np.inf
-
-    def save() -> float:
-        record["frames"].sort(key=lambda frame: frame["index"])
-        write_json(out / RECORD_FILE, record)
-        return time.monotonic()
-
-    def finish(index: int) -> None:  # a function, so that one volume is freed before the next is made
-        nonlocal saved
-        result = _reconstruct_frame(experiment, reconstructor, index)
-        if first := not record["frames"]:
-            for stale in result_files(out) if overwrite else []:  # only now that there is something to replace them
-                stale.unlink()
-            saved = save()
-        _write(result, experiment, settings, out, index, draw=first)
-        summary = {"index": index, "seconds": round(result.seconds, 4), "particles": len(result.particles)}
-        record["frames"].append(summary | result.report | frame_sources(experiment, index))
-
-    try:
-        for done, index in enumerate(pending, 1):
-            try:
-                finish(index)
-            except InputError as error:
-                record["failed"].append({"index": index, "error": str(error)})
-                if done >= _HOPELESS and not record["frames"] and isinstance(error, ReconstructionError):
-                    break
-            if record["frames"] and time.monotonic() - saved > _RECORD_INTERVAL:
-                saved = save()
-            on_progress(done, len(pending))
-    finally:
-        if record["frames"] or not result_files(out):
-            save()
-
-
 def _write(
-    result: Reconstruction, experiment: Experiment, settings: Settings, out: Path, index: int, *, draw: bool
+    result: Reconstruction, experiment: Experiment, settings: Settings, out: Path, index: int, draw: bool
 ) -> None:
     unit = experiment.file.volume.unit
-    particles_file, *volume_file = _files(out, index, settings)
-    write_particles(particles_file, result.particles)
+    write_particles(particles_file(out, index), result.particles)
     if result.volume is not None:
-        write_volume(volume_file[0], result.volume, experiment.grid, unit, settings.method)
+        write_volume(volume_file(out, index), result.volume, experiment.grid, unit, settings.method)
     if draw:
         title = f"{settings.method}, frame {index}"
         draw_overview(

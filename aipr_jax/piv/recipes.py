@@ -106,4 +106,4 @@ def preset_recipe(preset: str, method: str) -> Recipe:
     """The recipe "paper" or "mixed". Only `aipr-loop` places light, so only it must meet light from outside."""
     if preset == "paper":
         return paper_recipe()
-    return mixed_recipe(Grid.centred((128, 288, 288)), 80, crowded=0.3) if method == "aipr-loop" else mixed_recipe()
+    return mixed_recipe(Grid.centred((128, 288, 288)), 80, crowded=0.25) if method == "aipr-loop" else mixed_recipe()

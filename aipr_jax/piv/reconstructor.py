@@ -23,6 +23,7 @@ class Reconstructor:
     """A method set up for one rig. Call it with each frame's (cameras, rows, columns) counts."""
 
     survey: Survey
+    coverage: dict[str, float]  # the shares of the volume that two, and all, cameras see
     method: Callable[[np.ndarray], Reconstruction]
 
     def __call__(self, images: np.ndarray) -> Reconstruction:
@@ -70,12 +71,12 @@ def prepare(
     images = _as_counts(images, (len(cameras), *np.shape(images)[1:]))
     valid = np.broadcast_to(True if valid is None else np.asarray(valid, bool), images.shape)
     check_memory(grid, chosen)
-    check_coverage(cameras, grid, valid)
+    coverage = check_coverage(cameras, grid, valid)
     survey = survey_rig(images, cameras, grid, valid)
     if chosen.check_cameras:
         check_agreement(survey.agreement)
     method = fit_method if chosen.method == "fit" else volume_method
-    return Reconstructor(survey, method(cameras, grid, survey, chosen))
+    return Reconstructor(survey, coverage, method(cameras, grid, survey, chosen))
 
 
 def reconstruct_images(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, **options: Any) -> Reconstruction:

@@ -14,7 +14,7 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.io.images import Page, read_image
-from aipr_jax.io.sequences import find_frames, match_frames
+from aipr_jax.io.sequences import Timeline, find_frames, match_frames
 from aipr_jax.piv.cameras import load_camera
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, read_experiment_file
 
@@ -30,6 +30,7 @@ class Experiment:
     frames: list[tuple[Page, ...]]  # per instant, one page per camera
     sensor_shapes: tuple[tuple[int, ...], ...]  # per camera, (rows, columns) before cropping
     valid: np.ndarray  # (cameras, rows, columns): false on masked pixels, and on the padding of smaller images
+    timeline: Timeline
 
     @property
     def cameras(self) -> list[Camera]:
@@ -61,12 +62,13 @@ def load_experiment(path: Path | str) -> Experiment:
     """Reads an experiment file, fits its cameras and finds its frames. Images are read when asked for."""
     path = Path(path)
     file = read_experiment_file(path)
-    frames = match_frames([find_frames(path.parent, table.images, table.pages_used) for table in file.camera])
+    frames, timeline = match_frames([find_frames(path.parent, table.images, table.pages_used) for table in file.camera])
     sources = [(page, table.crop) for page, table in zip(frames[0], file.camera, strict=True)]
     for j, source in enumerate(sources):
         if source in sources[:j]:
             raise InputError(
-                f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images; if a file holds several cameras, give each its `crop` or `pages`"
+                f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images; "
+                "if a file holds several cameras, give each its `crop` or `pages`"
             )
     shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(file.camera)))
     masks = [_usable_pixels(path, j, table, shapes[j]) for j, table in enumerate(file.camera)]
@@ -76,7 +78,7 @@ def load_experiment(path: Path | str) -> Experiment:
     valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
     for j, mask in enumerate(masks):
         valid[j, : len(mask), : mask.shape[1]] = mask
-    return Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid)
+    return Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid, timeline)
 
 
 def _size(shape: tuple[int, ...]) -> str:

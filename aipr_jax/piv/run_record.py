@@ -4,18 +4,15 @@ import hashlib
 import json
 import re
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
-from aipr_jax.errors import InputError
+from aipr_jax.io.ledger import Kind, Ledger, Record
 from aipr_jax.piv.recording import Experiment
 from aipr_jax.piv.settings import Settings
 
-FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
 _RESULT = re.compile(r"volume_\d{6,}\.nc|particles_\d{6,}\.csv|overview_\d{6,}\.png")
-Record = dict[str, Any]
+_CONVENTIONS = "volumes (z, y, x); points (x, y, z); pixels (column, row), from the top-left one's centre"
 
 
 def _digest(*parts: bytes) -> str:
@@ -49,47 +46,35 @@ def resolved_settings(experiment: Experiment, settings: Settings) -> Record:
     return json.loads(json.dumps(resolved))
 
 
-def frame_sources(experiment: Experiment, index: int) -> Record:
-    """Enough about a frame's files to tell later whether they have changed."""
-    pages = experiment.frames[index]
-    stamps = [
-        f"{page.path.name} {page.index} {page.path.stat().st_size} {page.path.stat().st_mtime_ns}" for page in pages
-    ]
-    return {"images": [page.path.name for page in pages], "stamp": _digest(*map(str.encode, stamps))}
+def frame_stamp(experiment: Experiment, *indices: int) -> str | None:
+    """Enough about some frames' files to tell later whether they have changed."""
+    if max(indices) >= len(experiment.frames):
+        return None
+    files = [(page, page.path.stat()) for index in indices for page in experiment.frames[index]]
+    return _digest(
+        *(
+            f"{page.path.name} {page.index} {file.st_size} {file.st_mtime_ns}".encode(errors="replace")
+            for page, file in files
+        )
+    )
 
 
-def result_files(out: Path) -> list[Path]:
-    return sorted(path for path in out.glob("*") if _RESULT.fullmatch(path.name))
+def particles_file(out: Path, index: int) -> Path:
+    return out / f"particles_{index:06d}.csv"
 
 
-def new_record(settings: Record, experiment: Experiment) -> Record:
-    return {
-        "format_version": FORMAT_VERSION,
-        "aipr_jax": version("aipr_jax"),
-        "conventions": "volumes (z, y, x); points (x, y, z); pixels (column, row), from the top-left one's centre",
-        "settings": settings,
-        "dt": experiment.file.timing.dt,
-        "frames": [],
-        "failed": [],
-    }
+def volume_file(out: Path, index: int) -> Path:
+    return out / f"volume_{index:06d}.nc"
 
 
-def resume_record(out: Path, settings: Record, experiment: Experiment) -> Record:
-    """The record of an earlier run into `out`, if this one continues it, or else a new one. Refuses to mix results."""
-    path, advice = out / RECORD_FILE, "choose another --out, or pass --overwrite to replace them"
-    if not result_files(out):
-        return new_record(settings, experiment)
-    try:
-        record = json.loads(path.read_text(encoding="utf-8"))
-        if record["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{out} holds results of a newer aipr_jax: {advice}")
-        changed = [name for name in settings if settings[name] != record["settings"][name]]
-        stamps = {frame["index"]: frame["stamp"] for frame in record["frames"]}
-    except (OSError, UnicodeDecodeError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{out} holds results without a readable {RECORD_FILE}: {advice}") from error
-    if changed:
-        raise InputError(f"{out} holds results made with another {', '.join(changed)}: {advice}")
-    for index, stamp in stamps.items():
-        if index >= len(experiment.frames) or stamp != frame_sources(experiment, index)["stamp"]:
-            raise InputError(f"{out} holds results of other images (those of frame {index} have changed): {advice}")
-    return {**record, "dt": experiment.file.timing.dt}
+def open_record(experiment: Experiment, out: Path, settings: Settings, overwrite: bool) -> Ledger:
+    kind = Kind(
+        out / RECORD_FILE,
+        "frames",
+        lambda index: frame_stamp(experiment, index),
+        lambda index: [particles_file(out, index), *[volume_file(out, index)] * settings.volume],
+        lambda: [path for path in out.glob("*") if _RESULT.fullmatch(path.name)],
+    )
+    ledger = Ledger(kind, resolved_settings(experiment, settings), overwrite=overwrite)
+    ledger.notes |= {"conventions": _CONVENTIONS, "dt": experiment.file.timing.dt}
+    return ledger

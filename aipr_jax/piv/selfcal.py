@@ -30,7 +30,7 @@ _AT_REST = 0.1  # pixels
 
 
 def _spots(experiment: Experiment, selected: range) -> Iterator[tuple[int, Spots]]:
-    """Frames spread over the selection, until they hold enough. A spot that stays put, as reflections do, counts once."""
+    """Frames spread over the selection, until they hold enough. A spot at rest, such as a glint, counts once."""
     spread = (np.arange(_MOST_FRAMES) * (np.sqrt(5) - 1) / 2 % 1 * len(selected)).astype(int)
     earlier, total, count = None, 0, 0
     for index in dict.fromkeys(selected[i] for i in spread):

@@ -38,3 +38,36 @@ class Settings:
             raise InputError(f"--iterations must be at least 1, not {self.iterations}")
         if self.model is not None and not self.is_learned:
             raise InputError(f"--model is for --method aipr or aipr-loop, not {self.method}")
+
+
+@dataclass(frozen=True)
+class VelocitySettings:
+    """How to measure velocity.
+
+    Args:
+        technique: Matching particles, or correlating volumes. By default tracking after fit, and else correlation.
+        pairing: Frames 0-1, 1-2, ... or 0-1, 2-3, ...; in place of the experiment file's.
+        spacing: Voxels between vectors; somewhat fewer than between the particles if not given.
+        window: Voxels across a correlation window; four spacings if not given.
+        max_shift: The largest displacement to look for, in voxels. If not given, tracking widens its search until it
+            finds the flow, and correlation takes 16.
+        divergence_free: Fit an incompressible field to the tracked particles.
+    """
+
+    technique: Literal["tracking", "correlation"] | None = None
+    pairing: Pairing | None = None
+    spacing: int | None = None
+    window: int | None = None
+    max_shift: float | None = None
+    divergence_free: bool = False
+
+    def __post_init__(self) -> None:
+        if self.technique not in (None, "tracking", "correlation") or self.pairing not in (None, *get_args(Pairing)):
+            raise InputError(f"unknown technique or pairing: {self.technique!r}, {self.pairing!r}")
+        for name, least in (("spacing", 2), ("window", 8), ("max_shift", 1)):
+            if (value := getattr(self, name)) is not None and not least <= value <= 512:
+                raise InputError(f"--{name.replace('_', '-')} must be from {least} to 512 voxels, not {value}")
+        if self.technique == "correlation" and (self.divergence_free or (self.spacing or 0) % 2):
+            raise InputError("correlation takes an even --spacing, and --divergence-free is for --technique tracking")
+        if self.technique == "tracking" and self.window:
+            raise InputError("--window is for --technique correlation")

@@ -73,7 +73,7 @@ def start_experiment(
         raise InputError(f"{path} exists, and is never replaced: choose another name")
     if len(images) != len(calibrations) or len(images) == 1:
         raise InputError(
-            f"give --images and --calibrations for each of two or more cameras, not {len(images)} and {len(calibrations)}"
+            f"give --images and --calibrations for two or more cameras, not {len(images)} and {len(calibrations)}"
         )
     if images:
         cameras = [_camera(Path(own), unit) for own in calibrations]

@@ -132,7 +132,7 @@ def check_agreement(pairs: Sequence[PairAgreement]) -> None:
     if apart := [pair for pair, offset in offsets.items() if offset > _TOLERATED_OFFSET]:
         raise ReconstructionError(
             f"the cameras disagree: {_name(apart)} see the same particles up to {worst:.1f} pixels apart, where a "
-            "reconstruction needs a few tenths. `aipr selfcal` corrects the calibration on the particle images"
+            "reconstruction needs a few tenths. `aipr selfcal` corrects the calibration on these images"
         )
     if worst > _TOLERATED_OFFSET / 2:
         log.warning("the cameras are up to %.1f pixels apart: after `aipr selfcal`, fewer particles are lost", worst)

@@ -21,6 +21,7 @@ class Places(NamedTuple):
 
     mean: Any
     scale: Any
+    detectors: Any = None  # (channels, detectors): learned patterns in what departs from the usual
 
 
 class Head(NamedTuple):
@@ -56,12 +57,25 @@ def feature_maps(network: ResNet, variables: Variables, images: Array) -> Array:
     return maps[layers[-1]]
 
 
+def departures(maps: Array, places: Places) -> Array:
+    return (maps.astype(jnp.float32) - places.mean) / places.scale
+
+
+def detect(unusual: Array, detectors: Array) -> Array:
+    """(batch, y, x, channels) departures to (batch, 2, detectors): each one's mean response, and its strongest."""
+    flat = unusual.astype(jnp.bfloat16).reshape(-1, len(detectors))
+    response = jax.nn.relu(jnp.dot(flat, detectors.astype(jnp.bfloat16), preferred_element_type=jnp.float32))
+    response = response.reshape(len(unusual), -1, detectors.shape[1])
+    return jnp.stack([response.mean(1), 0.3 * response.max(1)], 1)
+
+
 def pool(maps: Array, places: Places | None) -> Array:
-    """(batch, features): each channel's mean and, with `places`, also its most unusual value anywhere."""
+    """(batch, features): each channel's mean and, with `places`, its most unusual value and what is detected."""
     if places is None:
         return maps.mean((1, 2), jnp.float32)
-    unusual = (maps.astype(jnp.float32) - places.mean) / places.scale
-    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2))], -1)
+    unusual = departures(maps, places)
+    detected = [] if places.detectors is None else [detect(unusual, places.detectors).reshape(len(maps), -1)]
+    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2)), *detected], -1)
 
 
 def head_logits(head: Head, features: Array) -> Array:

@@ -23,6 +23,11 @@ _CURVES = {"loss": "training loss", "validation_loss": "validation loss", "valid
 _NEVER = -1e4  # the logit of a class without images
 
 
+class Layer(NamedTuple):
+    kernel: np.ndarray  # (features, classes)
+    bias: np.ndarray
+
+
 class Fitted(NamedTuple):
     variables: Variables
     head: Head
@@ -49,11 +54,11 @@ class Job:
         recipe = {name: value for name, value in asdict(self.recipe).items() if name != "epochs"}
         return {**recipe, "set of images and labels": digest.hexdigest()}
 
-    def reporter(self, steps: int) -> Callable[[int, History], None]:
+    def reporter(self, steps: int, report_to: str = "") -> Callable[[int, History], None]:
         def report(step: int, history: History) -> None:
             score = f", validation accuracy {history[-1]['validation_accuracy']:.1%}" if history else ""
             if history and history[-1]["step"] == step and jax.process_index() == 0:
-                write_history(self.out, history, [row["step"] for row in history], _CURVES)
+                write_history(self.out / report_to, history, [row["step"] for row in history], _CURVES)
             self.on_progress(step, steps, "training" + score)
 
         return report
@@ -87,11 +92,10 @@ def standardisation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return features.mean(0), spread + 0.1 * spread.mean() + 1e-6
 
 
-def make_head(
-    features: np.ndarray, labels: np.ndarray, places: Places | None, kernel: np.ndarray, bias: np.ndarray
-) -> Head:
-    """From the training images' features, and a calibrated layer on their standardised form."""
+def make_head(features: np.ndarray, labels: np.ndarray, places: Places | None, layer: Layer, factor: float) -> Head:
+    """From the training images' features, a layer on them, and its `calibration`."""
     mean, scale = standardisation(features)
+    kernel, bias = factor * scale[:, None] * layer.kernel, factor * (layer.bias + mean @ layer.kernel)
     far = 1.5 * np.quantile(np.sqrt((((features - mean) / scale) ** 2).mean(1)), 0.99)
     bias = np.where(np.isin(np.arange(len(bias)), labels), bias, _NEVER)
     return Head(places, *(np.asarray(array, np.float32) for array in (mean, scale, kernel, bias, far)))

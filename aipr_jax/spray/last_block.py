@@ -14,7 +14,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.spray.augment import augment, mixup
 from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, stream_maps
-from aipr_jax.spray.fitting import Fitted, Job, calibration, make_head, standardisation, validation_scores
+from aipr_jax.spray.fitting import Fitted, Job, Layer, calibration, make_head, validation_scores
 from aipr_jax.spray.recipe import Recipe
 from aipr_jax.spray.splits import divide
 from aipr_jax.training.loop import Plateau, Task, train
@@ -96,9 +96,8 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     params, statistics = state.params, state.statistics
     features, _ = score(params, statistics, frozen_maps(training))
     _, logits = score(params, statistics, validation_maps)
-    factor, (mean, scale), layer = calibration(logits, truth), standardisation(features), params["head"]
-    kernel, bias = scale[:, None] * layer["kernel"], layer["bias"] + mean @ layer["kernel"]
-    head = make_head(features, data.labels[training], None, factor * kernel, factor * bias)
+    factor = calibration(logits, truth)
+    head = make_head(features, data.labels[training], None, Layer(**params["head"]), factor)
     variables = {"params": frozen["params"] | {last: params[last]}, "batch_stats": frozen["batch_stats"] | statistics}
     chosen: dict[str, Any] = {"epoch": plateau.best(history) + 1, "epochs": len(history), "temperature": 1 / factor}
     scored, chosen["scored_on"] = (test, "test") if len(test) else (validation, "validation")

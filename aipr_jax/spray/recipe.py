@@ -10,7 +10,7 @@ Preset = Literal["features", "paper", "paper-mixup-only"]
 
 @dataclass(frozen=True)
 class Recipe:
-    # "features": a linear head on the frozen network's cached features. "last-block": the paper's fine-tuning.
+    # "features": small heads on the frozen network's cached features. "last-block": the paper's fine-tuning.
     method: Literal["features", "last-block"] = "features"
     weights: str = "timm/resnet50.a1_in1k"  # a name on the Hugging Face hub, or a safetensors file
     size: int = 224  # pixels along each side, after resizing

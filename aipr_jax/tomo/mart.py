@@ -13,14 +13,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from aipr_jax.imaging.filters import convolve
-from aipr_jax.imaging.sampling import b_spline, bicubic
+from aipr_jax.imaging.sampling import bicubic
 from aipr_jax.tomo.projection import match_voxels
 from aipr_jax.tomo.projector import Projector, Sweep, View
 from aipr_jax.tomo.sweep import Layout, from_slab, integrate, smooth_planes, spread, to_slab
 
 # Cancels the blur of going from pixels to rays to voxels, which would otherwise cost 0.02 of Q.
 _UNDO_INTERPOLATION = (-0.1, 1.2, -0.1)
-_MATCH_EVEN_BLUR = (-0.065, 1.13, -0.065)  # brings the B-spline's blur down to that of `Layout.even_blur`
 _BRIGHTEST_RAY = 1024.0  # puts voxels near the top of float16's range
 
 Rays = list[Array]  # per sweep, (cameras, rows, columns)
@@ -30,11 +29,10 @@ def rays_of(images: Array, projector: Projector) -> Rays:
     """Each ray's image value."""
     chex.assert_shape(images, projector.images_shape)
     images = match_voxels(jnp.where(jnp.isfinite(images) & (images > 0), images, 0).astype(jnp.float32), projector)
-    even = projector.sweeps[0].layout.even_blur
-    images, read = convolve(images, _MATCH_EVEN_BLUR if even else _UNDO_INTERPOLATION), b_spline if even else bicubic
+    images = convolve(images, _UNDO_INTERPOLATION)
 
     def sample(sweep: Sweep) -> Array:
-        values = lax.map(lambda one: read(one[0], *one[1]), (images[jnp.array(sweep.cameras)], sweep.views.pixels))
+        values = lax.map(lambda one: bicubic(one[0], *one[1]), (images[jnp.array(sweep.cameras)], sweep.views.pixels))
         return jnp.where(sweep.views.usable, jnp.maximum(values, 0), 0)
 
     return [sample(sweep) for sweep in projector.sweeps]

@@ -28,9 +28,6 @@ class Layout:
     voxels: tuple[int, int, int]  # planes, rows, columns
     rays: tuple[int, int]  # rows, columns; the columns are whole tiles
     tile: int
-    # Bilinear weights blur a particle more or less by where it lies between voxels, which acts as 10 % noise on a
-    # crowded image. With this, `integrate` blurs all alike, by a variance of 1/4, and is no longer `spread`'s adjoint.
-    even_blur: bool = False
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -85,12 +82,6 @@ def _taps(offset: Array, stretch: Array | None) -> tuple[Array, Array, Array]:
         return before, 1 - before - after, after
     near, edge = offset * stretch[..., None], 1 - stretch[..., None]
     return _positive(edge - near), _positive(1 - abs(near)), _positive(edge + near)
-
-
-def _even_taps(offset: Array, stretch: Array) -> tuple[Array, Array, Array]:
-    """The same for a quadratic B-spline, whose variance does not depend on the offset."""
-    moment, area = jnp.minimum(offset * offset + 0.25, 1), 1 / stretch[..., None]
-    return area * _positive(moment - offset) / 2, area * (1 - moment), area * _positive(moment + offset) / 2
 
 
 def _blend(
@@ -150,7 +141,7 @@ def integrate(slab: Array, to_voxels: Array, layout: Layout) -> Array:
     planes, rows, tiles, tile = layout.slab
     width, ray_tiles = tiles * tile, layout.rays[1] // tile
     _, real_rows, real_columns = layout.voxels
-    plane_powers, taps = _plane_powers(layout), _even_taps if layout.even_blur else _taps
+    plane_powers = _plane_powers(layout)
 
     def add_plane(plane: Array, total: Array) -> Array:
         position, slope, down = _at_tiles(to_voxels, plane_powers[plane], layout.rays[0], ray_tiles, tile)
@@ -160,8 +151,8 @@ def integrate(slab: Array, to_voxels: Array, layout: Layout) -> Array:
         corner, column, row, from_middle, column_slope, row_drift, column_stretch, row_stretch = _per_tile(
             corner + plane * (rows * width), column, row, from_middle, *slope, 1 / slope[0], 1 / down[1]
         )
-        by_column = taps(_along_tile(column, column_slope - 1, tile), column_stretch)
-        by_row = taps(_along_tile(row, row_drift, tile), row_stretch)
+        by_column = _taps(_along_tile(column, column_slope - 1, tile), column_stretch)
+        by_row = _taps(_along_tile(row, row_drift, tile), row_stretch)
         # A run that leaves its row would go on into the next one.
         hits = abs(_along_tile(from_middle, column_slope, tile)) < real_columns / 2 + 1.5
         return total + jnp.where(hits, _blend(slab.ravel(), width, corner, by_column, by_row, tile), 0)

@@ -1,0 +1,161 @@
+"""A result folder's record of what it was made from and what is finished. Several runs may share it at once."""
+
+import contextlib
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from aipr_jax.errors import InputError, OtherResultsError
+from aipr_jax.io.atomic import write_json
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_ADVICE = "choose another --out, or pass --overwrite to replace them"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a record lists."""
+
+    path: Path
+    items: str  # "frames" or "pairs"
+    stamp: Callable[[int], str | None]  # changes whenever an item's inputs do
+    files: Callable[[int], list[Path]]  # an item's results
+    all_files: Callable[[], list[Path]]  # in the folder, from whatever run
+
+
+class Ledger:
+    """Use it as a context manager, which saves on leaving. Its methods may be called from any thread."""
+
+    def __init__(self, kind: Kind, settings: Record, *, overwrite: bool = False) -> None:
+        self.kind, self._settings, self._replace = kind, json.loads(json.dumps(settings)), overwrite
+        self.notes: Record = {}  # further entries of the record
+        self.done: dict[int, Record] = {}
+        self.failed: dict[int, Record] = {}
+        self._next_save, self._mutex = 0.0, threading.RLock()
+        self._folder = kind.path.parent
+        self._lock = FileLock(self._folder / f".{kind.path.name}.lock")
+        self._presence = FileLock(self._folder / f".{kind.path.name}.{uuid.uuid4().hex}.running", thread_local=False)
+        if not overwrite:
+            self._merge()
+        for index, entry in self.done.items():
+            if entry["stamp"] != kind.stamp(index):
+                raise OtherResultsError(
+                    f"{self._folder} holds results of other images (those of frame {index} have changed): {_ADVICE}"
+                )
+
+    def __enter__(self) -> "Ledger":
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            if self._replace and self._others_are_running():
+                raise InputError(f"another run is writing to {self._folder}, so its results cannot be overwritten")
+            self._presence.acquire()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        try:
+            if self.done or (self.failed and not self.kind.all_files()):
+                self.save()
+        finally:
+            self._presence.release()
+            Path(self._presence.lock_file).unlink(missing_ok=True)
+
+    @property
+    def record(self) -> Record:
+        header = {"format_version": FORMAT_VERSION, "aipr_jax": version("aipr_jax"), "settings": self._settings}
+        failed = [self.failed[index] for index in sorted(self.failed)]
+        return (
+            header | self.notes | {self.kind.items: [self.done[index] for index in sorted(self.done)], "failed": failed}
+        )
+
+    def pending(self, indices: Iterable[int]) -> list[int]:
+        return [i for i in indices if i not in self.done or not all(path.exists() for path in self.kind.files(i))]
+
+    def commit(self, index: int, entry: Record, write: Callable[[bool], None]) -> None:
+        """Calls `write`, telling it whether this is the folder's first result, and then lists the item as finished."""
+        with self._mutex, contextlib.nullcontext() if self.done else self._lock:
+            if not self.done:
+                for stale in self.kind.all_files() if self._replace else []:  # only now is there something better
+                    stale.unlink()
+                self.save()
+            write(not self.done)
+            self.done[index] = {"index": index, **entry, "stamp": self.kind.stamp(index)}
+            self.failed.pop(index, None)
+            if time.monotonic() > self._next_save:
+                self.save()
+
+    def settle(self, name: str, choose: Callable[[], Any]) -> Any:
+        """A note that all runs into the folder must share: the first to ask chooses it."""
+        with self._mutex, self._lock:
+            if not self._replace:
+                self._merge()
+            if name not in self.notes:
+                self.notes[name] = choose()
+                if not self._replace:
+                    self.save()
+            return self.notes[name]
+
+    def fail(self, index: int, error: Exception) -> None:
+        with self._mutex:
+            self.done.pop(index, None)
+            self.failed[index] = {"index": index, "error": str(error)}
+
+    def save(self) -> None:
+        with self._mutex, self._lock:
+            started = time.monotonic()
+            self._merge()
+            write_json(self.kind.path, self.record)
+            # Saving after every quick item would take quadratic time.
+            self._next_save = started + max(2.0, 30 * (time.monotonic() - started))
+
+    @contextlib.contextmanager
+    def last_to_leave(self) -> Iterator[bool]:
+        """After leaving: holds the folder, and tells whether every other run has left too."""
+        with self._lock:
+            if self.done:
+                self._merge()
+            yield not self._others_are_running()
+
+    def _others_are_running(self) -> bool:
+        for path in self._folder.glob(f".{self.kind.path.name}.*.running"):
+            if path == Path(self._presence.lock_file):
+                continue
+            try:
+                FileLock(path, timeout=0).acquire().lock.release()
+            except Timeout:
+                return True
+            path.unlink(missing_ok=True)  # of a run that was killed
+        return False
+
+    def _merge(self) -> None:
+        """Takes in what the folder's record lists. Refuses results of other settings."""
+        shared = not self._replace and self.kind.path.exists() and self._others_are_running()
+        if not (self.done or shared or self.kind.all_files()):
+            return
+        try:
+            record = json.loads(self.kind.path.read_text(encoding="utf-8"))
+            if record.pop("format_version") > FORMAT_VERSION:
+                raise OtherResultsError(f"{self._folder} holds results of a newer aipr_jax: {_ADVICE}")
+            settings = record.pop("settings")
+            changed = [name for name, value in self._settings.items() if value != settings[name]]
+            done, failed = ({e["index"]: e for e in record.pop(name)} for name in (self.kind.items, "failed"))
+            unstamped = [index for index, entry in done.items() if "stamp" not in entry]
+        except (OSError, UnicodeDecodeError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+            message = f"{self._folder} holds results without a readable {self.kind.path.name}: {_ADVICE}"
+            raise OtherResultsError(message) from error
+        if changed or unstamped:
+            raise OtherResultsError(
+                f"{self._folder} holds results made with another {', '.join(changed) or 'program'}: {_ADVICE}"
+            )
+        record.pop("aipr_jax", None)
+        self.notes = record | self.notes
+        self.done = {index: entry for index, entry in done.items() if index not in self.failed} | self.done
+        self.failed = {index: entry for index, entry in (failed | self.failed).items() if index not in self.done}

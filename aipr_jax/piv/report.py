@@ -1,0 +1,118 @@
+"""One HTML page that shows a run, and needs no other file."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+import h5netcdf
+import numpy as np
+from matplotlib.figure import Figure
+
+from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import replacing
+from aipr_jax.io.ledger import Record
+from aipr_jax.io.text import read_text
+from aipr_jax.io.vectors import read_field
+from aipr_jax.piv.field_plots import draw_planes, draw_series
+from aipr_jax.piv.run_record import RECORD_FILE
+from aipr_jax.piv.series import SERIES_FILE, VELOCITY_RECORD, field_file, units_of
+from aipr_jax.velocimetry.derived import vorticity
+
+REPORT_FILE = "report.html"
+_STYLE = (
+    "body{font:16px/1.5 system-ui,sans-serif;max-width:75rem;margin:2rem auto;padding:0 1rem;"
+    "color:#222;background:#fff}"
+    "img{max-width:100%}th{text-align:left;padding-right:2rem}pre{overflow:auto}li{overflow-wrap:anywhere;color:#a00}"
+)
+_FRAME_CURVES = {"particles": "particles", "unexplained": "share of the light unexplained", "seconds": "seconds"}
+_PAIR_CURVES = {
+    "matches": "matched particles",
+    "measured": "measured vectors",
+    "median_shift_voxels": "median shift (voxels)",
+}
+
+
+def _picture(title: str, content: Figure | bytes) -> str:
+    if isinstance(content, Figure):
+        content.savefig(buffer := io.BytesIO(), format="png", dpi=90)
+        content = buffer.getvalue()
+    title, encoded = escape(title), base64.b64encode(content).decode()
+    return f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{encoded}">'
+
+
+def _fields(out: Path, record: Record) -> Iterator[str]:
+    pairs, units = record["pairs"], units_of(record)
+    field, name = read_field(field_file(out, pairs[0]["index"])), units.quantity.capitalize()
+
+    def magnitudes(title: str, vectors: np.ndarray, shown: np.ndarray) -> str:
+        size = np.linalg.norm(shown, axis=-1, keepdims=True).repeat(3, -1)
+        return _picture(title, draw_planes(field.grid, vectors, size, units.length, f"magnitude ({units.vector})"))
+
+    yield magnitudes(f"{name} of pair {pairs[0]['index']}; grey has no vectors", field.vectors, field.vectors)
+    label = f"vorticity along each plane's third axis (1/{units.time})"
+    yield _picture(
+        "Its vorticity", draw_planes(field.grid, field.vectors, vorticity(field), units.length, label, signed=True)
+    )
+    yield magnitudes("Its uncertainty", field.vectors, field.sigma)
+    if len(pairs) > 1 and (out / SERIES_FILE).exists():
+        with h5netcdf.File(out / SERIES_FILE) as file:
+            mean, rms = (np.stack([file[f"{axis}_{kind}"][...] for axis in "uvw"], -1) for kind in ("mean", "rms"))
+        yield magnitudes(f"Mean of {len(pairs):,} pairs", mean, mean)
+        yield magnitudes("Rms about that mean", mean, rms)
+    yield _picture(
+        "Per pair", draw_series([pair | pair["vectors"] for pair in pairs], _PAIR_CURVES, "pair, by its first frame")
+    )
+
+
+def _summary(run: Record, flow: Record | None) -> Iterator[tuple[str, str]]:
+    frames, grid = run["frames"], run["settings"]["grid"]
+    yield "Volume", f"{' × '.join(map(str, grid['shape'][::-1]))} voxels of {grid['voxel_size']:g} {grid['unit']}"
+    yield (
+        "Frames",
+        f"{len(frames):,} by {run['settings']['method']}, "
+        f"with {np.mean([f['particles'] for f in frames]):,.0f} particles each",
+    )
+    if flow:
+        settings, pairs = flow["settings"], flow["pairs"]
+        timing = f"dt = {settings['dt']:g} s" if settings["dt"] else "no dt, so displacement per frame"
+        yield "Pairs", f"{len(pairs):,} by {settings['technique']}; {settings['pairing']}; {timing}"
+        counts = {flag: sum(pair["vectors"][flag] for pair in pairs) for flag in pairs[0]["vectors"]}
+        yield "Vectors", ", ".join(f"{count / sum(counts.values()):.1%} {flag}" for flag, count in counts.items())
+
+
+def write_report(out: Path | str) -> Path:
+    """Writes report.html into a folder of `reconstruct` or `velocity`."""
+    out = Path(out)
+    try:
+        run = json.loads(read_text(out / RECORD_FILE))
+        flow = json.loads(read_text(out / VELOCITY_RECORD)) if (out / VELOCITY_RECORD).exists() else {}
+    except json.JSONDecodeError as error:
+        raise InputError(f"{out}: its {RECORD_FILE} or {VELOCITY_RECORD} is damaged") from error
+    if not run.get("frames"):
+        raise InputError(f"{out} holds no finished frames")
+    failures = [
+        f"{noun} {f['index']}: {f['error']}"
+        for noun, own in (("Frame", run), ("Pair", flow))
+        for f in own.get("failed", [])
+    ]
+    flow = flow if flow.get("pairs") and flow["settings"]["reconstruction"] == run["settings"] else None
+    title = escape(f"aipr_jax: {out.resolve().name}")
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><table>",
+        *(f"<tr><th>{name}<td>{escape(value)}" for name, value in _summary(run, flow)),
+        f"</table><h2>{len(failures):,} failed</h2><ul>" if failures else "</table>",
+        *(f"<li>{escape(failure)}" for failure in failures[:200]),
+        "</ul>" if failures else "",
+        *(_fields(out, flow) if flow else []),
+        _picture("Per frame", draw_series(run["frames"], _FRAME_CURVES, "frame")),
+        *(_picture("Particles and residuals", path.read_bytes()) for path in sorted(out.glob("overview_*.png"))[:1]),
+        "<details><summary>Settings</summary>",
+        f"<pre>{escape(json.dumps((flow or run)['settings'], indent=2))}</pre></details></html>",
+    ]
+    with replacing(out / REPORT_FILE) as partial:
+        partial.write_text("\n".join(parts), encoding="utf-8", errors="replace")
+    return out / REPORT_FILE

@@ -1,0 +1,200 @@
+"""From an experiment file to velocity: reconstructs what is missing, then measures each pair of frames."""
+
+import contextlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aipr_jax.errors import FramesFailedError, InputError, NoMatchError, OtherResultsError
+from aipr_jax.geometry.vectors import Flag, VectorField
+from aipr_jax.io.ledger import Kind, Ledger, Record
+from aipr_jax.io.results import read_particles, write_matches
+from aipr_jax.io.vectors import write_field
+from aipr_jax.piv.campaign import Outcome, own_share, raise_failures, run_campaign
+from aipr_jax.piv.pair_methods import Frame, measure_pair, read_frame
+from aipr_jax.piv.pairing import check_evenly_spaced, choose_pairing, find_pairs
+from aipr_jax.piv.pipeline import reconstruct_frames
+from aipr_jax.piv.recording import Experiment, load_experiment
+from aipr_jax.piv.report import REPORT_FILE, write_report
+from aipr_jax.piv.run_record import RECORD_FILE, frame_stamp, particles_file, resolved_settings
+from aipr_jax.piv.series import SERIES_FILE, VELOCITY_RECORD, Units, field_file, write_series
+from aipr_jax.piv.settings import DEFAULT_METHOD, Settings, VelocitySettings
+from aipr_jax.velocimetry.derived import q_criterion, vorticity
+from aipr_jax.velocimetry.particle_field import default_spacing
+
+log = logging.getLogger(__name__)
+
+_RESULT = re.compile(rf"velocity_\d{{6,}}\.vtkhdf|matches_\d{{6,}}\.csv|{re.escape(SERIES_FILE)}")
+
+
+def _reconstruction_settings(out: Path, given: dict[str, Any], technique: str | None) -> Settings:
+    """What is not given follows the reconstructions that are already in the folder."""
+    given, earlier = {name: value for name, value in given.items() if value is not None}, {}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the ledger names a damaged record
+        record = json.loads((out / RECORD_FILE).read_text(encoding="utf-8"))
+        if record["frames"] and given.get("method", record["settings"]["method"]) == record["settings"]["method"]:
+            earlier = {name: record["settings"][name] for name in ("method", "iterations", "volume")}
+    needs_volumes = given.get("method", DEFAULT_METHOD) != "fit" and technique != "tracking"
+    return Settings(**{"volume": needs_volumes} | earlier | given)
+
+
+def _ledger(experiment: Experiment, out: Path, chosen: Settings, settings: VelocitySettings, overwrite: bool) -> Ledger:
+    def stamp(index: int) -> str | None:
+        return frame_stamp(experiment, index, index + 1)
+
+    def files(index: int) -> list[Path]:
+        return [field_file(out, index), *[out / f"matches_{index:06d}.csv"] * (settings.technique == "tracking")]
+
+    kind = Kind(
+        out / VELOCITY_RECORD, "pairs", stamp, files, lambda: [p for p in out.glob("*") if _RESULT.fullmatch(p.name)]
+    )
+    resolved = {
+        **asdict(settings),
+        "dt": experiment.file.timing.dt,
+        "reconstruction": resolved_settings(experiment, chosen),
+    }
+    return Ledger(kind, resolved, overwrite=overwrite)
+
+
+def velocity(
+    experiment: Experiment | Path | str,
+    out: Path | str,
+    settings: VelocitySettings | None = None,
+    *,
+    frames: slice = slice(None),
+    overwrite: bool = False,
+    on_progress: Callable[[int, int, str], None] = lambda done, total, stage: None,
+    **reconstruction: Any,
+) -> Record:
+    """Measures velocity into the folder `out`, and returns the content of its velocity.json.
+
+    Reconstructions and pairs that are already there are kept. A bad frame does not stop the others; an `InputError`
+    names it at the end. Several runs may share the folder, and the last to finish writes velocity.nc and the report.
+
+    Args:
+        experiment: an experiment file, or the result of `load_experiment`.
+        out: the result folder.
+        settings: how to measure.
+        frames: the pairs whose first frame has these places in the sequence.
+        overwrite: whether to replace the velocities in `out`, and the reconstructions if they are of other settings.
+        on_progress: called with the items done, their total and the stage.
+        reconstruction: as for `reconstruct`; by default as in `out`, or else `fit` without volume files.
+    """
+    experiment, out = experiment if isinstance(experiment, Experiment) else load_experiment(experiment), Path(out)
+    settings = settings or VelocitySettings()
+    chosen = _reconstruction_settings(out, reconstruction, settings.technique)
+    pairing, assumed = choose_pairing(experiment, settings.pairing)
+    technique = settings.technique or ("tracking" if chosen.method == "fit" else "correlation")
+    settings, selected = replace(settings, technique=technique, pairing=pairing), experiment.select(frames)
+    pairs = [index for index in find_pairs(experiment, pairing) if index in selected]
+    if not pairs:
+        raise InputError(f"{experiment.path}: no {pairing} pair starts at the frames asked for")
+    if experiment.file.timing.dt is None:
+        log.warning("there is no dt under [timing], so the vectors are displacements per frame, and not velocities")
+    ledger, own = _ledger(experiment, out, chosen, settings, overwrite), own_share(pairs)
+    with ledger:
+        pending = ledger.pending(own)
+        needed = sorted({index + later for index in pending for later in (0, 1)})
+
+        def reconstruct(afresh: bool) -> Ledger:
+            return reconstruct_frames(
+                experiment, out, chosen, needed, afresh, lambda *n: on_progress(*n, "reconstructing")
+            )
+
+        try:
+            reconstructed = reconstruct(False)
+        except OtherResultsError:
+            if not overwrite:
+                raise
+            reconstructed = reconstruct(True)
+        ready = [index for index in pending if not reconstructed.pending([index, index + 1])]
+        _measure(experiment, ledger, chosen, settings, ready, assumed, lambda *n: on_progress(*n, "measuring"))
+    with ledger.last_to_leave() as is_last:
+        if is_last and ledger.done:
+            write_series(out, ledger.record)
+            write_report(out)
+        elif ledger.done:
+            log.info("other runs are at work in %s; the last one writes %s and %s", out, SERIES_FILE, REPORT_FILE)
+    problems = []
+    for own_ledger, asked in ((reconstructed, needed), (ledger, ready)):
+        try:
+            raise_failures(own_ledger, asked)
+        except FramesFailedError as error:
+            problems.append(str(error))
+    if problems:
+        raise FramesFailedError("; ".join(problems))
+    return ledger.record
+
+
+def _measure(
+    experiment: Experiment,
+    ledger: Ledger,
+    chosen: Settings,
+    settings: VelocitySettings,
+    pairs: Sequence[int],
+    assumed: bool,
+    on_progress: Callable[[int, int], None],
+) -> None:
+    if not pairs:
+        return
+    out, grid, dt = ledger.kind.path.parent, experiment.grid, experiment.file.timing.dt
+    units = Units(experiment.file.volume.unit, dt)
+    spacing = settings.spacing or ledger.settle(
+        "spacing_voxels", lambda: _usual_spacing(experiment, out, settings, pairs[0])
+    )
+
+    def read(index: int) -> list[Frame]:
+        return [read_frame(out, index + later, settings, grid, chosen.volume) for later in (0, 1)]
+
+    def shift_of(field: VectorField) -> float:
+        lengths = np.linalg.norm(field.vectors[field.flag == Flag.MEASURED], axis=1)
+        return round(float(np.median(lengths)) / grid.voxel_size, 3) if len(lengths) else 0.0
+
+    def compute(index: int, frames: list[Frame], _device: object) -> Outcome:
+        started = time.perf_counter()
+        try:
+            shifts, matches = measure_pair(frames, experiment, settings, spacing)
+        except NoMatchError as error:
+            names = " and ".join(str(experiment.frames[index + later][0]) for later in (0, 1))
+            raise NoMatchError(f"{names}: {error}; check the pairing, or raise --max-shift") from error
+        field = shifts.per_second(dt or 1)
+        entry = {
+            "tick": experiment.timeline.ticks[index],
+            "seconds": round(time.perf_counter() - started, 4),
+            "median_shift_voxels": shift_of(shifts),
+            "vectors": {flag.name.lower(): int((field.flag == flag).sum()) for flag in Flag},
+            **({} if matches is None else {"matches": len(matches)}),
+        }
+
+        def write(_is_first: bool) -> None:
+            field_path, *matches_path = ledger.kind.files(index)
+            derived = {"vorticity": vorticity(field), "q_criterion": q_criterion(field)}
+            write_field(field_path, field, units.quantity, derived, units.vector)
+            if matches is not None:
+                write_matches(matches_path[0], matches)
+
+        return entry, write
+
+    def trial(index: int) -> float | None:
+        with contextlib.suppress(NoMatchError):
+            return shift_of(measure_pair(read(index), experiment, settings, spacing)[0])
+        return None
+
+    if assumed and len(pairs) > 1 and not ledger.done:
+        check_evenly_spaced({index: trial(index) for index in pairs[:2]})
+    on_progress(0, len(pairs))
+    run_campaign(ledger, pairs, read, compute, on_progress)
+
+
+def _usual_spacing(experiment: Experiment, out: Path, settings: VelocitySettings, index: int) -> int:
+    if settings.window:
+        return max(2, settings.window // 8 * 2)
+    spacing = default_spacing(read_particles(particles_file(out, index)).positions, experiment.grid)
+    return spacing if settings.technique == "tracking" else max(spacing, 8)
