@@ -59,7 +59,7 @@ class ResNet50(nn.Module):
 def read(paths: Sequence[Path]) -> Tensor:
     """8-bit files only."""
     resized = [Image.open(path).convert("L").resize((224, 224), Image.Resampling.BILINEAR) for path in paths]
-    return torch.from_numpy(np.stack(resized)) / 255
+    return torch.from_numpy(np.array(resized)) / 255
 
 
 def predict(weights: str, paths: Sequence[Path], out: Path, batch: int = 16) -> None:

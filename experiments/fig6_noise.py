@@ -8,5 +8,6 @@ from paper import parse, sweep
 from aipr_jax import Conditions
 
 if __name__ == "__main__":
-    cases = {noise: Conditions(ppp=0.15, noise=noise) for noise in (0, 0.1, 0.2, 0.3)}
-    sweep(parse(__doc__), "fig6", "noise in image standard deviations", cases)
+    args = parse(__doc__, (0, 0.1, 0.2, 0.3))
+    cases = {noise: Conditions(ppp=0.15, noise=noise) for noise in args.at}
+    sweep(args, "fig6", "noise in image standard deviations", cases)

@@ -21,12 +21,14 @@ METHODS = {
 }
 
 
-def parse(description: str | None) -> argparse.Namespace:
+def parse(description: str | None, values: Sequence[float] = ()) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="120×96×48 voxels, which is easier, for 780×780×140")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--out", type=Path, default=Path("results"))
     parser.add_argument("--seed", type=int, default=0)
+    if values:
+        parser.add_argument("--at", nargs="+", type=float, default=values, help="the points along the axis")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     return args

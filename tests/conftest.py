@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import aipr_jax
+from aipr_jax.cli import main
 
 SHARED = Path(__file__).parents[2] / "shared" / "data" / "piv"
 
@@ -49,3 +50,17 @@ def recordings():
     if not SHARED.is_dir():
         pytest.skip("other people's recordings are not part of the project; they belong in ../shared/data/piv")
     return SHARED
+
+
+@pytest.fixture
+def error_of(capsys):
+    """Runs the command, which must fail, and returns its one error."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        assert stop.value.code == 1
+        _, message = capsys.readouterr().err.split("error: ")
+        return message
+
+    return run

@@ -49,7 +49,9 @@ def fit_offsets(scaled: np.ndarray, offsets: np.ndarray, reach: float) -> np.nda
         left = offsets if field is None else offsets - terms @ field.astype(np.float32)
         window = reach if field is None else window
         near = np.flatnonzero(abs(left).max(1) < window + _BIN)
-        cell = np.clip((scaled[near] + 1) / 2 * cells, 0, cells - 1).astype(np.int16) @ np.int16([1, cells, cells**2])
+        cell = np.clip((scaled[near] + 1) / 2 * cells, 0, cells - 1).astype(np.int16) @ cells ** np.arange(
+            3, dtype=np.int16
+        )
         order, peaks = np.argsort(cell, kind="stable"), []
         for members in np.split(near[order], np.flatnonzero(np.diff(cell[order])) + 1):
             score, place, width = _peak(left[members], window)

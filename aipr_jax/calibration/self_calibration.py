@@ -80,8 +80,8 @@ def _align_pair(cameras: Sequence[Camera], frames: Sequence[Spots], grid: Grid) 
             )
     raise ReconstructionError(
         "no two cameras show the same particles within about 10 pixels of where their calibrations put them. "
-        "Check that each has its own images and calibration, from the same instant, and that the volume holds the particles; "
-        "if they are very dense, record a few frames with less seeding"
+        "Check that each has its own images and calibration, from the same instant, and that the volume holds the "
+        "particles; if they are very dense, record a few frames with less seeding"
     )
 
 

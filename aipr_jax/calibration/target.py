@@ -33,8 +33,10 @@ def find_dots(image: np.ndarray) -> Dots:
         raise InputError(f"found no regular grid of {_FEWEST} dots or more")
     sign, sigma, pixels, indices = found
     indices = _upright(pixels, indices)
-    spacing = KDTree(pixels).query(pixels, 2)[0][:, 1].min()
-    pixels = np.array([_centre(sign, image, pixel, sigma, min(3.5 * sigma, 0.6 * spacing)) for pixel in pixels])
+    cell = _steps(pixels, indices)
+    window = cell * min(3.5 * sigma / np.sqrt(abs(np.linalg.det(cell))), 0.5)
+    for _ in range(3):  # each time, the background is taken from a better centred ring
+        pixels = np.array([_centre(sign, image, pixel, sigma, window) for pixel in pixels])
     whole = np.isfinite(pixels).all(1)
     if whole.sum() < _FEWEST:
         raise InputError(f"fewer than {_FEWEST} dots lie wholly in the image")
@@ -95,8 +97,13 @@ def _grow(blobs: np.ndarray, tree: KDTree, seed: int, basis: np.ndarray) -> dict
     return lattice
 
 
+def _steps(pixels: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """(2, 2): the mean pixel step along each index."""
+    return np.linalg.lstsq(np.c_[indices, np.ones(len(indices))], pixels, rcond=None)[0][:2]
+
+
 def _upright(pixels: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    steps = np.linalg.lstsq(np.c_[indices, np.ones(len(indices))], pixels, rcond=None)[0][:2]
+    steps = _steps(pixels, indices)
     units = steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), 1e-9)
     turn = np.rint(units * (abs(units) > np.cos(np.radians(28)))).astype(int)
     if abs(np.linalg.det(turn)) != 1:
@@ -107,18 +114,22 @@ def _upright(pixels: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return indices @ turn
 
 
-def _centre(sign: int, image: np.ndarray, pixel: np.ndarray, sigma: float, radius: float) -> np.ndarray:
-    """The point about which a dot's light, above the sloping background, balances. NaN if the image cuts it."""
-    first, last = np.floor(pixel - radius).astype(int), np.ceil(pixel + radius).astype(int)
-    if (pixel < 2 * sigma).any() or (pixel > np.array(image.shape[::-1]) - 1 - 2 * sigma).any():
+def _centre(sign: int, image: np.ndarray, pixel: np.ndarray, sigma: float, window: np.ndarray) -> np.ndarray:
+    """The point about which a dot's light, above the sloping background, balances. NaN if the image cuts it.
+
+    The rows of `window` are conjugate half-axes of the ellipse that is looked at.
+    """
+    radius, to_circle = np.linalg.norm(window, axis=0), np.linalg.inv(window)
+    if not ((pixel >= 2 * sigma) & (pixel <= np.array(image.shape[::-1]) - 1 - 2 * sigma)).all():
         return np.full(2, np.nan)
+    first, last = np.floor(pixel - radius).astype(int), np.ceil(pixel + radius).astype(int)
     patch = sign * image[max(first[1], 0) : last[1] + 1, max(first[0], 0) : last[0] + 1].astype(float)
     places = np.indices(patch.shape).reshape(2, -1)[::-1].T + np.maximum(first, 0)
-    plane, distance = np.c_[places - pixel, np.ones(len(places))], np.linalg.norm(places - pixel, axis=1)
-    rim = abs(distance - 0.9 * radius) < 0.1 * radius + 0.5
+    plane, distance = np.c_[places - pixel, np.ones(len(places))], np.linalg.norm((places - pixel) @ to_circle, axis=1)
+    rim = abs(distance - 0.9) < 0.1 + 0.5 / radius.min()
     light = patch.ravel() - plane @ np.linalg.lstsq(plane[rim], patch.ravel()[rim], rcond=None)[0]
-    for _ in range(15):
-        weight = light * np.maximum(1 - ((places - pixel) ** 2).sum(1) / (0.85 * radius) ** 2, 0)
+    for _ in range(6):
+        weight = light * np.maximum(1 - (((places - pixel) @ to_circle) ** 2).sum(1) / 0.9**2, 0)
         if weight.sum() <= 0:
             return np.full(2, np.nan)
         pixel = weight @ places / weight.sum()

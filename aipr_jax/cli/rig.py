@@ -33,7 +33,8 @@ def calibrate(
         depths: Of each camera's images, in the order of their names; read from names such as z=-6.tif if not given.
         unit: Of length.
         axes: The ways that x and y run in the images; right,up if not given. Once for all cameras, or once for each.
-        origins: If the target marks no origin: column,row near one and the same dot, for every image in turn.
+        origins: If the target marks no origin: column,row near one and the same dot, for every image, by rising depth
+            (or by name, where names give none), and camera after camera.
         columns: Names for the marker lists' columns, such as "col row X Y Z".
         overwrite: Replace an earlier calibration.
     """

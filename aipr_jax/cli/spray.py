@@ -56,7 +56,7 @@ class RecipeOptions:
 
         given: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None and k != "preset"}
         preset = PRESETS[self.preset]
-        return replace(preset, **{"batch": math.lcm(preset.batch, jax.device_count())} | given)
+        return replace(replace(preset, batch=math.lcm(preset.batch, jax.device_count())), **given)
 
 
 Options = Annotated[RecipeOptions, Parameter(name="*")]

@@ -31,7 +31,7 @@ def write_field(path: Path, field: VectorField, name: str, derived: Mapping[str,
             Direction=np.eye(3).ravel(),
         )
         points = root.create_group("PointData")
-        points.attrs["Vectors"], points["flag"] = np.bytes_(name), field.flag
+        points["flag"] = field.flag
         for key, array in {name: field.vectors, "sigma": field.sigma, **derived}.items():
             points[key] = array.astype(np.float32)
 
@@ -72,7 +72,10 @@ def series_file(
             if name not in variables:
                 kind = np.float32 if values.dtype.kind == "f" else values.dtype
                 variables[name] = file.create_variable(name, tuple("zyx" if step is None else "tzyx"), kind)
-                meanings = {"flag_values": np.int8(list(Flag)), "flag_meanings": " ".join(f.name.lower() for f in Flag)}
+                meanings = {
+                    "flag_values": np.array(list(Flag), np.int8),
+                    "flag_meanings": " ".join(f.name.lower() for f in Flag),
+                }
                 variables[name].attrs.update(meanings if name == "flag" else {"units": units})
             variables[name][... if step is None else step] = values
 

@@ -1,5 +1,6 @@
 """From target images or marker lists to camera files."""
 
+import contextlib
 import glob
 import logging
 import re
@@ -104,7 +105,7 @@ def target_markers(
 
 
 def _target_images(source: Path) -> list[Path]:
-    """Empty for a marker list."""
+    """By rising depth where their names give it, and else in natural order. Empty for a marker list."""
     if source.is_file() and not looks_like_image(source):
         return []
     paths = find_images(source) if source.is_dir() else sorted(map(Path, glob.glob(str(source))), key=natural_order)  # noqa: PTH207
@@ -113,6 +114,8 @@ def _target_images(source: Path) -> list[Path]:
             f"{source}: found {len(paths)} images. Give each camera as a marker list, or as a folder or quoted pattern "
             "of target images at two depths or more"
         )
+    with contextlib.suppress(InputError):
+        return sorted(paths, key=lambda path: depth_in_name(path, "mm"))
     return paths
 
 

@@ -50,7 +50,8 @@ def run_campaign(
                 held.enter_context(jax.default_device(device))
                 outcome = compute(index, item, device)
             ledger.commit(index, *outcome)
-        except OtherResultsError:
+        except (OtherResultsError, OSError, KeyboardInterrupt):
+            stop.set()
             raise
         except InputError as error:
             ledger.fail(index, error)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
 
     threading.Thread(target=watch_memory, daemon=True).start()
     try:
-        index, reconstruct = prepare_experiment(experiment, Settings(**settings | {"check_cameras": False}))
+        index, reconstruct = prepare_experiment(experiment, replace(chosen, check_cameras=False))
         survey = reconstruct.survey
         yield f"Seeding: about {survey.spots.ppp.mean():.3f} particles per pixel"
         yield f"Spots: sigma {survey.spots.sigma.mean():.2f} pixels"

@@ -90,7 +90,7 @@ class TimingTable(_Table):
 
 
 class ExperimentFile(_Table):
-    format_version: int = Field(1, ge=1, le=FORMAT_VERSION)
+    format_version: int = Field(default=1, ge=1, le=FORMAT_VERSION)
     camera: list[CameraTable] = Field(min_length=2)
     volume: VolumeTable
     timing: TimingTable = TimingTable()

@@ -42,7 +42,7 @@ def _reconstruction_settings(out: Path, given: dict[str, Any], technique: str | 
         if record["frames"] and given.get("method", record["settings"]["method"]) == record["settings"]["method"]:
             earlier = {name: record["settings"][name] for name in ("method", "iterations", "volume")}
     needs_volumes = given.get("method", DEFAULT_METHOD) != "fit" and technique != "tracking"
-    return Settings(**{"volume": needs_volumes} | earlier | given)
+    return replace(Settings(volume=needs_volumes), **earlier | given)
 
 
 def _ledger(experiment: Experiment, out: Path, chosen: Settings, settings: VelocitySettings, overwrite: bool) -> Ledger:
@@ -105,7 +105,7 @@ def velocity(
 
         def reconstruct(afresh: bool) -> Ledger:
             return reconstruct_frames(
-                experiment, out, chosen, needed, afresh, lambda *n: on_progress(*n, "reconstructing")
+                experiment, out, chosen, needed, afresh, lambda i, n: on_progress(i, n, "reconstructing")
             )
 
         try:
@@ -115,7 +115,7 @@ def velocity(
                 raise
             reconstructed = reconstruct(True)
         ready = [index for index in pending if not reconstructed.pending([index, index + 1])]
-        _measure(experiment, ledger, chosen, settings, ready, assumed, lambda *n: on_progress(*n, "measuring"))
+        _measure(experiment, ledger, chosen, settings, ready, assumed, lambda i, n: on_progress(i, n, "measuring"))
     with ledger.last_to_leave() as is_last:
         if is_last and ledger.done:
             write_series(out, ledger.record)

@@ -48,7 +48,7 @@ def measure_places(maps: list[np.ndarray]) -> Places:
 def fit_features(job: Job, maps: list[np.ndarray]) -> Fitted:
     """The model is the mean of the two heads' logits."""
     labels, places = job.data.labels, measure_places(maps)
-    fold = divide(job.units.index, labels, [1] * FOLDS, job.recipe.seed)
+    fold = divide(job.units.number, labels, [1] * FOLDS, job.recipe.seed)
     detectors, second, second_logits = fit_detectors(job, maps, places, fold)
     places = places._replace(detectors=detectors)
     on_device = jax.device_put(places)

@@ -50,7 +50,7 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """What a checkpoint must share to be resumed. A run may be given more epochs."""
         digest = hashlib.sha256(np.ascontiguousarray(self.data.images).data)
-        digest.update(repr((self.data.classes, self.data.labels.tolist(), self.units.index.tolist())).encode())
+        digest.update(repr((self.data.classes, self.data.labels.tolist(), self.units.number.tolist())).encode())
         recipe = {name: value for name, value in asdict(self.recipe).items() if name != "epochs"}
         return {**recipe, "set of images and labels": digest.hexdigest()}
 

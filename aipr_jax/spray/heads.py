@@ -53,10 +53,12 @@ def fit_linear(job: Job, features: np.ndarray, fold: np.ndarray) -> tuple[Layer,
     """
     labels, count, (mean, scale) = job.data.labels, len(features), standardisation(features)
     scale = scale * math.sqrt(len(scale))
-    inputs, units = (features - mean) / scale, np.unique(job.units.index, return_inverse=True)[1]
+    inputs, units = (features - mean) / scale, np.unique(job.units.number, return_inverse=True)[1]
     examples, alphas = _examples(job, fold) | {"x": inputs}, sorted({0.0, job.recipe.mixup})
     heads = (FOLDS + 1, len(_PENALTIES), len(job.data.classes))
-    penalty = np.float32(_PENALTIES)[:, None] / np.maximum(count - examples["left_out"].sum(0), 1)[:, None, None]
+    penalty = (
+        np.array(_PENALTIES, np.float32)[:, None] / np.maximum(count - examples["left_out"].sum(0), 1)[:, None, None]
+    )
 
     def head_loss(head: Tree, batch: Tree) -> Array:
         offsets = _RECORDING_OFFSET * job.units.are_recordings * jnp.tensordot(batch["unit"], head["offsets"], 1)

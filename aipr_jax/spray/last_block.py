@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
@@ -13,7 +12,7 @@ from scipy.special import softmax
 from aipr_jax.errors import InputError
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.spray.augment import augment, mixup
-from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, stream_maps
+from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, pool, stream_maps
 from aipr_jax.spray.fitting import Fitted, Job, Layer, calibration, make_head, validation_scores
 from aipr_jax.spray.recipe import Recipe
 from aipr_jax.spray.splits import divide
@@ -26,7 +25,8 @@ PAPER_SHARES = (0.75, 0.15, 0.10)  # training, validation, test
 @jax.jit(static_argnums=0)
 def _features(network: ResNet, variables: Variables, maps: Array) -> Array:
     last = network.layers[-1]
-    return network.apply(variables, maps, [last], method="maps")[last].mean((1, 2), jnp.float32)  # type: ignore[call-overload]
+    outputs: Any = network.apply(variables, maps, [last], method="maps")
+    return pool(outputs[last], None)
 
 
 def batch_loss(
@@ -51,7 +51,7 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     """Keeps the epoch with the lowest validation loss, and scores the test part, or without one the validation part."""
     recipe, data, last = job.recipe, job.data, job.network.layers[-1]
     network = job.network.clone(classes=len(data.classes))
-    part = divide(job.units.index, data.labels, shares, recipe.seed)
+    part = divide(job.units.number, data.labels, shares, recipe.seed)
     training, validation, test = (np.flatnonzero(part == i) for i in range(3))
     if not len(validation):
         raise InputError("there are too few recordings to set one aside for validation")

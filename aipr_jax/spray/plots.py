@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from aipr_jax.io.figures import literal, save_figure
@@ -43,7 +44,7 @@ def draw_timeline(
     axes, step = figure.subplots(), 1000 / rate if rate else 1
     time = np.arange(len(probabilities)) * step
     shown = axes.stackplot(time, np.nan_to_num(probabilities).T, step="mid", alpha=0.7, linewidth=0)
-    legend: dict[str, object] = dict(zip(map(literal, classes), shown, strict=True))
+    legend: dict[str, Artist] = dict(zip(map(literal, classes), shown, strict=True))
     (legend["doubtful frame"],) = axes.plot(time[doubtful], np.full(doubtful.sum(), 1.03), "kx", markersize=4)
     for events in injections:
         for name, frame, style in zip(

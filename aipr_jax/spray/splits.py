@@ -17,7 +17,7 @@ _RUNS = 10  # that a class of unknown recordings is cut into
 
 
 class Units(NamedTuple):
-    index: np.ndarray  # (n,) images with the same number stay together
+    number: np.ndarray  # (n,) images with the same number stay together
     are_recordings: bool
     doubts: list[str]
 
@@ -39,7 +39,7 @@ def look_alikes(first: np.ndarray, second: np.ndarray, *, copies: bool = False) 
         for i in np.flatnonzero(first.std(1) * _THUMBNAIL > 0.1 * typical):
             distance = cdist(first[i : i + 1], second)[0]
             near = np.flatnonzero(distance <= typical * (_SAME if copies else _ALIKE))
-            yield from ((i, j) for j in near[np.argsort(distance[near])[:5]])
+            yield from ((int(i), j) for j in near[np.argsort(distance[near])[:5]])
 
     return np.array(list(pairs()), int).reshape(-1, 2)
 

@@ -72,7 +72,7 @@ def train_classifier(
     model, held_out, doubts = _classifier(job, fitted), job.data.take(fitted.held_out), list(job.units.doubts)
     if fitted.chosen.get("scored_on") == "validation":
         doubts.append("no recording was left for a test, so these are the images that chose the best epoch")
-    scores = score(fitted.probabilities, held_out.labels, job.units.index[fitted.held_out], model.classes, doubts)
+    scores = score(fitted.probabilities, held_out.labels, job.units.number[fitted.held_out], model.classes, doubts)
     if jax.process_index() == 0:
         save_classifier(model, job.out / MODEL_FILE)
         write_scores(job.out, scores, held_out, fitted.probabilities)
@@ -98,16 +98,16 @@ def cross_validate(
         fold = np.unique(data.folds, return_inverse=True)[1]
         if not fold.any():
             raise InputError("the fold column names only one fold")
-        if units.are_recordings and len(set(zip(units.index, fold, strict=True))) > units.index.max() + 1:
+        if units.are_recordings and len(set(zip(units.number, fold, strict=True))) > units.number.max() + 1:
             doubts.append("the fold column puts frames of one recording in different folds")
     else:
-        fold = divide(units.index, data.labels, [1] * (folds or 5), recipe.seed)
+        fold = divide(units.number, data.labels, [1] * (folds or 5), recipe.seed)
     maps = cache_maps(job.network, job.pretrained, data.images, on_progress) if recipe.method == "features" else []
     probabilities = np.zeros((len(data), len(data.classes)))
     for k in np.unique(fold):
         kept, tested = np.flatnonzero(fold != k), np.flatnonzero(fold == k)
         own = replace(
-            job, data=data.take(kept), units=units._replace(index=units.index[kept]), out=job.out / f"fold_{k}"
+            job, data=data.take(kept), units=units._replace(number=units.number[kept]), out=job.out / f"fold_{k}"
         )
         if maps:
             head = jax.device_put(fit_features(own, [maps[i] for i in kept]).head)
@@ -116,7 +116,7 @@ def cross_validate(
         else:
             model = _classifier(own, fit_last_block(own, PAPER_SHARES[:2]))
             probabilities[tested] = classify(model, data.images[tested]).probabilities
-    scores = score(probabilities, data.labels, units.index, data.classes, doubts)
+    scores = score(probabilities, data.labels, units.number, data.classes, doubts)
     write_scores(job.out, scores, data, probabilities)
     return scores
 
@@ -147,7 +147,7 @@ def evaluate(
             f"{len(alike)} images, such as {data.names[alike[0]]}, are near-duplicates of its training images"
         )
     probabilities = classify(model, data.images).probabilities
-    scores = score(probabilities, labels, find_units(data).index, model.classes, doubts)
+    scores = score(probabilities, labels, find_units(data).number, model.classes, doubts)
     if out is not None:
         write_scores(Path(out), scores, data, probabilities)
     return scores

@@ -15,6 +15,7 @@ from scipy.spatial import KDTree
 from aipr_jax.errors import NoMatchError
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.vectors import Flag, VectorField, node_points
+from aipr_jax.velocimetry.solenoidal import without_divergence
 from aipr_jax.velocimetry.tracking import NEIGHBOURS, particle_spacing
 
 _NEAREST = 40
@@ -23,15 +24,21 @@ _LENGTHS = (1.2, 1.8, 2.7, 4.0)  # particle spacings
 _NOISES = (3e-4, 2e-3, 1e-2, 5e-2, 0.3, 2.0)  # variances, as a share of the field's
 
 
-def _covariance(apart: Array, solenoidal: bool) -> Array:
-    """Rational quadratic, for (n, m, 3) separations: (1, n, m), or (1, 3n, 3m) of that function's curl field."""
+def _covariance(first: Array, second: Array, solenoidal: bool) -> Array:
+    """Between (n, 3) and (m, 3) places: a rational quadratic on top of a uniform flow and a uniform gradient.
+
+    (1, n, m) for each component alike, or (1, 3n, 3m) for the same without divergence.
+    """
+    apart, trend = first[:, None] - second, 1 + first @ second.T
     squared = (apart * apart).sum(-1)
     q = 1 / (1 + squared / 2)
     if not solenoidal:
-        return q[None]
+        return (q + trend)[None]
     along = (q**3)[..., None, None] * apart[..., :, None] * apart[..., None, :]
-    full = (q * q * (1 - q * squared))[..., None, None] * jnp.eye(3) + along
-    return full.transpose(2, 0, 3, 1).reshape(1, 3 * len(apart), -1)
+    full = (q * q * (1 - q * squared) + trend)[..., None, None] * jnp.eye(3) + along
+    return (
+        (full - first[:, None, :, None] * second[:, None, :] / 3).transpose(2, 0, 3, 1).reshape(1, 3 * len(first), -1)
+    )
 
 
 def _estimate(places: Array, values: Array, real: Array, targets: Array, noise: Array, solenoidal: bool) -> Array:
@@ -44,11 +51,12 @@ def _estimate(places: Array, values: Array, real: Array, targets: Array, noise: 
     left, own_noise = ((values - mean - places @ gradient) * real[:, None]).T, jnp.where(real > 0, noise[:, None], 1e8)
     if solenoidal:
         left, own_noise = left.reshape(1, -1), own_noise.reshape(1, -1)
-    factor = jnp.linalg.cholesky(_covariance(places[:, None] - places, solenoidal) + jax.vmap(jnp.diag)(own_noise))
-    between = jnp.repeat(_covariance(places[:, None] - targets, solenoidal), len(left), 0)
+    factor = jnp.linalg.cholesky(_covariance(places, places, solenoidal) + jax.vmap(jnp.diag)(own_noise))
+    between = jnp.repeat(_covariance(places, targets, solenoidal), len(left), 0)
     solved = solve_triangular(factor, jnp.concatenate([left[..., None], between], -1), lower=True)
+    prior = jnp.diagonal(_covariance(targets, targets, solenoidal)[0])
     white, reach = solved[..., :1], solved[..., 1:]
-    variance = (white**2).sum(1) / (count * (3 if solenoidal else 1) - 4) * jnp.maximum(1 - (reach**2).sum(1), 0)
+    variance = (white**2).sum(1) / (count * (3 if solenoidal else 1) - 4) * jnp.maximum(prior - (reach**2).sum(1), 0)
     change, sigma = ((reach * white).sum(1).reshape(3, -1).T, jnp.sqrt(variance).reshape(3, -1).T)
     return jnp.stack([mean + targets @ gradient + change, sigma])
 
@@ -140,4 +148,5 @@ def fit_field(
     lost = among & np.isnan(vectors).any(-1).ravel()
     if unmatched is not None and len(unmatched):
         lost[~among] = KDTree(unmatched).query(nodes[~among], distance_upper_bound=0.7 * spacing)[0] < np.inf
-    return field.flagged(~among.reshape(grid.shape), Flag.MASKED).flagged(lost.reshape(grid.shape), Flag.REJECTED)
+    field = field.flagged(~among.reshape(grid.shape), Flag.MASKED).flagged(lost.reshape(grid.shape), Flag.REJECTED)
+    return without_divergence(field) if divergence_free else field

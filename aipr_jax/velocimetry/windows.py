@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from aipr_jax.xla import materialise
 
@@ -19,10 +20,10 @@ class Peaks(NamedTuple):
     coefficient: Array  # (z, y, x) the peak's height, 1 for identical windows
 
 
-def gaussian_peak(before: Array, top: Array, after: Array) -> Array:
+def gaussian_peak(before: ArrayLike, top: ArrayLike, after: ArrayLike) -> Array:
     """Where a Gaussian through three successive positive values peaks, from the middle one."""
-    before, top, after = jnp.log(before), jnp.log(top), jnp.log(after)
-    return (after - before) / jnp.maximum(2 * (2 * top - before - after), 1e-6)
+    rise, fall = jnp.log(top) - jnp.log(before), jnp.log(top) - jnp.log(after)
+    return (rise - fall) / jnp.maximum(2 * (rise + fall), 1e-6)
 
 
 @jax.jit(static_argnames=("window", "step"))

@@ -1,0 +1,16 @@
+"""One of two processes: EXPERIMENT OUT PORT PROCESS."""
+
+import sys
+
+import jax
+
+import aipr_jax
+
+if __name__ == "__main__":
+    experiment, out, port, process = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    aipr_jax.velocity(experiment, out, aipr_jax.VelocitySettings(pairing="time-resolved"), method="mlos")

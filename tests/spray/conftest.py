@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pytest
+import tifffile
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
+
+from aipr_jax import ResNet, train_classifier
+from aipr_jax.spray.pretrained import torch_name
+from aipr_jax.spray.recipe import Recipe
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A very narrow, random ResNet in PyTorch's layout."""
+    network, rng, arrays = ResNet((1, 1, 1, 2), width=4, classes=5), np.random.default_rng(0), {}
+    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 32, 32, 3), "f"))
+    for key, leaf in flatten_dict(shapes).items():
+        shape = (*leaf.shape[:-3:-1], *leaf.shape[:-2])
+        spread = np.sqrt(2 / np.prod(shape[1:])) if leaf.ndim > 1 else 0.1
+        arrays[torch_name(key)] = (rng.normal(0, spread, shape) + (key[-1] in ("scale", "var"))).astype("f")
+    save_file(arrays, path := tmp_path_factory.mktemp("weights") / "tiny.safetensors")
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def draw():
+    def picture(name, rng):
+        """12-bit counts: nothing, a wide bar or a narrow one."""
+        image = rng.normal(200, 30, (70, 90))
+        half, middle = {"empty": 0, "wide": 28, "collapse": 6}[name], rng.integers(38, 52)
+        image[: rng.integers(40, 65), middle - half : middle + half] += rng.uniform(2200, 3400)
+        return image.astype(np.uint16)
+
+    return picture
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory, draw):
+    folder, rng = tmp_path_factory.mktemp("Bilder é"), np.random.default_rng(0)
+    for name in ("empty", "wide", "collapse"):
+        for i in range(24):
+            (folder / name / f"run{i // 4}").mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(folder / name / f"run{i // 4}" / f"{i}.tif", draw(name, rng))
+    (folder / "=unused").mkdir()
+    for junk in (".DS_Store", "wide/Thumbs.db", "wide/._1.tif", "wide/notes.txt"):
+        (folder / junk).write_text("x")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, labelled, tiny_weights):
+    out = tmp_path_factory.mktemp("model")
+    return out, *train_classifier(labelled, out, Recipe(weights=tiny_weights, size=64))

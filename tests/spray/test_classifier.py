@@ -1,0 +1,149 @@
+import csv
+import json
+import shutil
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import tifffile
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+from aipr_jax import (
+    PRESETS,
+    classify,
+    evaluate,
+    load_classifier,
+    load_dataset,
+    load_resnet,
+    predict_frames,
+    train_classifier,
+)
+from aipr_jax.cli import main
+from aipr_jax.spray.classifier import class_activation
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_training_scores_whole_recordings_and_keeps_an_empty_class(trained):
+    out, model, scores = trained
+    assert model.classes == ("=unused", "collapse", "empty", "wide") and model.bits == 12
+    assert scores.confusion.sum() == 72 and scores.accuracy.value > 0.9 and not scores.doubts
+    assert scores.recall[0] is None and scores.accuracy.low < 0.96
+    assert json.loads((out / "scores.json").read_text())["trustworthy"] and (out / "confusion.png").exists()
+
+
+def test_a_recording_gets_labels_events_and_pictures(trained, draw, tmp_path):
+    names, rng = ["empty"] * 6 + ["wide"] * 7 + ["collapse"] * 8 + ["empty"] * 5, np.random.default_rng(1)
+    tifffile.imwrite(tmp_path / "shot $1$.tif", np.stack([draw(name, rng) for name in names]))
+    moved = shutil.copy(trained[0] / "model.safetensors", tmp_path)
+    main(["spray", "predict", moved, str(tmp_path / "shot $1$.tif"), "--out", str(tmp_path / "p.csv"), "--fps", "1e4"])
+    rows = rows_of(tmp_path / "p.csv")
+    assert list(rows[0]) == [
+        "path",
+        "frame",
+        "label",
+        "confidence",
+        "'=unused",
+        "collapse",
+        "empty",
+        "wide",
+        "doubtful",
+    ]
+    assert [row["label"] for row in rows] == names and {float(row["'=unused"]) for row in rows} == {0}
+    (events,) = rows_of(tmp_path / "p_events.csv")
+    assert list(events.values())[1:] == ["6", "20", "13", "0.0006", "0.002", "0.0013"]
+    main(
+        ["spray", "explain", moved, str(tmp_path / "shot $1$.tif"), "--out", str(tmp_path / "why.png"), "--count", "3"]
+    )
+    assert (tmp_path / "p_timeline.png").exists() and (tmp_path / "why.png").exists()
+
+
+def test_levels_do_not_depend_on_the_file_or_on_the_other_frames(trained, draw, tmp_path):
+    model, rng = load_classifier(trained[0]), np.random.default_rng(2)
+    tifffile.imwrite(tmp_path / "a.tif", image := draw("wide", rng))
+    Image.fromarray(np.rint(image / 4095 * 255).astype(np.uint8)).save(tmp_path / "b.png")
+    tifffile.imwrite(tmp_path / "c.tif", draw("empty", rng))
+    tifffile.imwrite(tmp_path / "d.tif", (np.indices((64, 64)).sum(0) // 3 % 2 * 4095).astype(np.uint16))
+    together, alone = predict_frames(model, tmp_path), predict_frames(model, tmp_path / "c.tif")
+    assert_allclose(together.probabilities[0], together.probabilities[1], atol=0.02)
+    assert_array_equal(together.probabilities[2], alone.probabilities[0])
+    assert model.classes[alone.probabilities.argmax()] == "empty" and together.flags == ["", "", "", "unfamiliar"]
+
+
+def test_a_bad_frame_is_named_and_a_foreign_file_is_kept(trained, draw, tmp_path, error_of):
+    tifffile.imwrite(tmp_path / "good.tif", draw("wide", np.random.default_rng(0)))
+    (tmp_path / "bad.png").write_bytes(b"\x89PNG broken")
+    assert "bad.png" in error_of("spray", "predict", trained[0], tmp_path, "--out", tmp_path / "p.csv")
+    assert [(bool(r["label"]), r["doubtful"] == "unreadable") for r in rows_of(tmp_path / "p.csv")] == [
+        (False, True),
+        (True, False),
+    ]
+    (tmp_path / "labels.csv").write_text("path,label\n")
+    assert "choose another name" in error_of("spray", "predict", trained[0], tmp_path, "--out", tmp_path / "labels.csv")
+
+
+def test_evaluation_matches_names_and_knows_its_training_images(trained, labelled, tmp_path):
+    shutil.copytree(labelled / "wide" / "run0", tmp_path / "WIDE")
+    scores = evaluate(trained[1], tmp_path)
+    assert scores.confusion[3, 3] == 4 and "near-duplicates of its training images" in str(scores)
+
+
+def test_the_activation_map_adds_up_to_the_lead_of_the_label(trained, labelled):
+    model, images = trained[1], load_dataset(labelled, size=64).images[[0, 60]]
+    logits = np.log(classify(model, images).probabilities[:, 1:])
+    constant = (model.head.bias - model.head.mean / model.head.scale @ model.head.kernel)[1:]
+    expected = logits.max(1) - logits.mean(1) - constant[logits.argmax(1)] + constant.mean()
+    assert_allclose(class_activation(model, images).sum((1, 2)), expected, rtol=0.03, atol=0.05)
+
+
+def test_the_papers_recipe_trains_only_the_last_block_and_resumes(labelled, tiny_weights, tmp_path):
+    recipe = replace(PRESETS["paper"], weights=tiny_weights, size=64, epochs=3, batch=8, learning_rate=0.01)
+    data, (_, pretrained) = load_dataset(labelled, size=64), load_resnet(tiny_weights)
+    whole, _ = train_classifier(data, tmp_path / "whole", recipe)
+    for kind, layers in whole.variables.items():
+        same = jax.tree.map(np.array_equal, layers, {name: pretrained[kind][name] for name in layers})
+        assert [name for name in layers if not jax.tree.all(same[name])] == ["block4_1"]
+
+    def die(step, _total, note):
+        if step == 10 and note.startswith("training"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_classifier(data, tmp_path / "broken", recipe, die)
+    assert_array_equal(train_classifier(data, tmp_path / "broken", recipe)[0].head.kernel, whole.head.kernel)
+
+
+def test_cross_validation_follows_the_fold_column_and_doubts_it(labelled, tiny_weights, tmp_path, capsys):
+    rows = [f"{p};{p.parts[-3]};{p.parts[-2]};{int(p.stem) % 2}\n" for p in labelled.glob("*/run*/*.tif")]
+    (tmp_path / "l.csv").write_text("path;label;group;fold\n" + "".join(rows), encoding="utf-8")
+    main(
+        [
+            "spray",
+            "crossval",
+            str(tmp_path / "l.csv"),
+            "--out",
+            str(tmp_path / "cv"),
+            "--weights",
+            tiny_weights,
+            "--size",
+            "64",
+        ]
+    )
+    assert "NOT TO BE TRUSTED" in capsys.readouterr().out and len(list((tmp_path / "cv").glob("fold_*"))) == 2
+    assert json.loads((tmp_path / "cv" / "scores.json").read_text())["accuracy"]["value"] > 0.85
+
+
+def test_unreadable_images_and_missing_weights_stop_training(labelled, tmp_path, error_of):
+    data = shutil.copytree(labelled, tmp_path / "data")
+    assert "no such model file" in error_of(
+        "spray", "train", data, "--out", tmp_path / "m", "--weights", "no.safetensors"
+    )
+    for name in ("a.png", "b.jpg"):
+        (data / "wide" / name).write_bytes(b"")
+    message = error_of("spray", "train", data, "--out", tmp_path / "m")
+    assert "a.png" in message and "b.jpg" in message and not (tmp_path / "m").exists()
