@@ -3,10 +3,14 @@ import shutil
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
 
 import aipr_jax
 from aipr_jax.cli import main
+from aipr_jax.spray.pretrained import torch_name
 
 SHARED = Path(__file__).parents[2] / "shared" / "data" / "piv"
 
@@ -64,3 +68,16 @@ def error_of(capsys):
         return message
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tmp_path_factory):
+    """A very narrow, random ResNet in PyTorch's layout."""
+    network, rng, arrays = aipr_jax.ResNet((1, 1, 1, 2), width=4, classes=5), np.random.default_rng(0), {}
+    shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, 32, 32, 3), "f"))
+    for key, leaf in flatten_dict(shapes).items():
+        shape = (*leaf.shape[:-3:-1], *leaf.shape[:-2])
+        spread = np.sqrt(2 / np.prod(shape[1:])) if leaf.ndim > 1 else 0.1
+        arrays[torch_name(key)] = (rng.normal(0, spread, shape) + (key[-1] in ("scale", "var"))).astype("f")
+    save_file(arrays, path := tmp_path_factory.mktemp("weights") / "tiny.safetensors")
+    return str(path)

@@ -25,4 +25,6 @@ def white(bits: int) -> float:
 def bits_for(brightest: Iterable[float], least: int = 1) -> int:
     """The smallest usual depth that holds these counts. Floats from 0 to 1 count as one bit."""
     top = max(brightest)
+    if 0 < top < 2 and least > 1:
+        raise InputError(f"the counts only reach {top:.3g}: state --bits 1 if 1 is white, or else the camera's depth")
     return next((bits for bits in (1, 8, 10, 12, 14, 16, 24) if bits >= least and top <= white(bits)), 32)

@@ -147,7 +147,7 @@ def predict_to_files(
     )
     if rate is not None and not rate > 0:
         raise InputError(f"--fps must be above 0, not {rate}")
-    if out.is_dir() or (out.exists() and not out.read_bytes().startswith(",".join(_COLUMNS).encode())):
+    if out.is_dir() or (out.exists() and not ",".join(_COLUMNS).encode().startswith(out.read_bytes()[:27])):
         raise InputError(f"{out} exists and is not a file of predictions: choose another name")
     out.parent.mkdir(parents=True, exist_ok=True)
     result = predict_frames(model, source, bits=bits, on_progress=on_progress)
