@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +30,8 @@ class Entry(NamedTuple):
 
 
 def same_name(name: str) -> str:
-    """Names that differ only in letter case or spacing mean the same."""
-    return " ".join(name.casefold().split())
+    """Names that differ only in letter case, spacing, a full stop or how an accent is encoded mean the same."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).rstrip(".")
 
 
 def read_labels(data: Path) -> tuple[list[Entry], list[str]]:

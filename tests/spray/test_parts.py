@@ -102,7 +102,7 @@ def test_the_leaking_public_sample_is_doubted(recordings):
     "text",
     [
         "\ufeffSprays\r\n\r\nLabel;Group;File name\r\nWide; r1 ;a\\1.tif\r\n;;\r\nnarrow;R1;2.tif\r\nwide;r2;3.tif",
-        'sep=,\npath,label,group,\n"a/1.tif",Wide,r1,\n2.tif,narrow,r1,\n3.tif,WIDE ,r2,\n',
+        'sep=,\npath,label,group,\n"a/1.tif",Wide,r1,\n2.tif,narrow,r1,\n3.tif,WIDE. ,r2,\n',
         "path\tclass\trecording\na/1.tif\tWide\tr1\n2.tif\tnarrow\tr1\n3.tif\tWide\tr2\n",
     ],
 )
