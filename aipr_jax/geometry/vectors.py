@@ -12,7 +12,7 @@ from aipr_jax.geometry.grid import Grid
 class Flag(IntEnum):
     MEASURED = 0
     REJECTED = 1  # there are particles, but no displacement to trust: NaN
-    FILLED = 2  # interpolated over a small gap
+    FILLED = 2  # over a small gap, or just past the outermost particles
     MASKED = 3  # no particles, or not seen by the cameras: NaN
 
 

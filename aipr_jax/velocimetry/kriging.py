@@ -107,14 +107,15 @@ def _choose(tree: KDTree, values: np.ndarray, spacing: float, solenoidal: bool) 
 
 
 def _support(tree: KDTree, nodes: np.ndarray, spacing: float) -> tuple[np.ndarray, np.ndarray]:
-    """Which of (n, 3) nodes have a particle near them, and which lie among particles, in a gap that may be bridged."""
+    """Which of (n, 3) nodes have particles close around, and which lie among particles, in a gap that may be bridged."""
     near_one, among = np.zeros((2, len(nodes)), bool)
     close = np.flatnonzero(np.isfinite(tree.query(nodes, distance_upper_bound=1.5 * spacing, workers=-1)[0]))
     for chunk in np.array_split(close, 1 + len(close) // 100_000):
         distance, near = tree.query(nodes[chunk], NEIGHBOURS, workers=-1)
         one_sided = np.linalg.norm(tree.data[near].mean(1) - nodes[chunk], axis=1) / distance.mean(1)
-        among[chunk] = (one_sided < 0.66) | (distance[:, 0] < 0.5 * spacing)
-        near_one[chunk] = distance[:, 0] < 1.1 * spacing
+        on_one = distance[:, 0] < 0.35 * spacing
+        among[chunk] = on_one | (one_sided < 0.62)  # it is 0.5 at a flat edge of the cloud
+        near_one[chunk] = on_one | ((one_sided < 0.5) & (distance[:, 0] < 1.1 * spacing))
     return near_one, among
 
 
