@@ -69,6 +69,6 @@ if __name__ == "__main__":
             return extended_search_area_piv3D(first, second, (32,) * 3, (16,) * 3, (1,) * 3, (32,) * 3)
 
         theirs = measure(
-            "OpenPIV, one 32³ pass", peer, lambda r: at_windows(np.stack([-r[2], r[0], -r[1]], -1)), warm=False
+            "OpenPIV, one 32³ pass", peer, lambda r: at_windows(np.stack([r[2], -r[0], r[1]], -1)), warm=False
         )
         print(f"One pass is {theirs / ours:.1f} times OpenPIV's rate")

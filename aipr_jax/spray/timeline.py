@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import find_objects, label, median_filter
+from scipy.ndimage import binary_closing, binary_opening, find_objects, label
 
 from aipr_jax.errors import InputError
 
@@ -13,7 +13,7 @@ _USUAL_NAMES = {
     "idle": r"(prepost|preorpost|preandpost|pre|post)(injection)?|idle|empty|background|blank|no(spray|injection)",
     "collapse": r"(full|fully)?collapsed?",
 }
-_SMOOTHING = 5  # frames: a state must last three to count
+_SHORTEST = 3  # frames that a state must last to count
 
 
 class Injection(NamedTuple):
@@ -33,14 +33,17 @@ def classes_meaning(role: str, classes: Sequence[str], given: str | None = None)
     return found
 
 
+def _steady(state: np.ndarray) -> np.ndarray:
+    """A (frames,) mask without its short gaps, and then without its short runs."""
+    padded, run = np.pad(state, 2 * _SHORTEST, "reflect"), np.ones(_SHORTEST)
+    return binary_opening(binary_closing(padded, run), run)[2 * _SHORTEST : -2 * _SHORTEST]
+
+
 def find_injections(probabilities: np.ndarray, idle: Sequence[int], collapse: Sequence[int]) -> list[Injection]:
     """From (frames, classes) probabilities. A frame without any, all NaN, takes after the one before it."""
     known = np.isfinite(probabilities).all(1)
     filled = probabilities[np.maximum.accumulate(np.where(known, np.arange(len(known)), known.argmax()))]
-    spraying, collapsed = (
-        median_filter(state, _SMOOTHING, mode="mirror")
-        for state in (filled[:, list(idle)].sum(1) < 0.5, np.isin(filled.argmax(1), collapse))
-    )
+    spraying, collapsed = _steady(filled[:, list(idle)].sum(1) < 0.5), _steady(np.isin(filled.argmax(1), collapse))
     return [
         Injection(
             run.start or None,

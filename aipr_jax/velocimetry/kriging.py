@@ -107,7 +107,7 @@ def _choose(tree: KDTree, values: np.ndarray, spacing: float, solenoidal: bool) 
 
 
 def _support(tree: KDTree, nodes: np.ndarray, spacing: float) -> tuple[np.ndarray, np.ndarray]:
-    """Which of (n, 3) nodes have particles close around, and which lie among particles, in a gap that may be bridged."""
+    """Which of (n, 3) nodes have particles close around, and which lie among particles at all."""
     near_one, among = np.zeros((2, len(nodes)), bool)
     close = np.flatnonzero(np.isfinite(tree.query(nodes, distance_upper_bound=1.5 * spacing, workers=-1)[0]))
     for chunk in np.array_split(close, 1 + len(close) // 100_000):

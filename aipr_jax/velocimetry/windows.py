@@ -48,7 +48,7 @@ def correlate(first: Array, second: Array, *, window: Shape = (32, 32, 32), step
         return jnp.where(flat | ((best == 0) | (best == sizes - 1)).any(), jnp.nan, displacement[::-1]), near.max()
 
     corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1)
-    batch = None if jax.default_backend() == "cpu" else 512
+    batch = 16 if jax.default_backend() == "cpu" else 512
     displacement, coefficient = lax.map(one, corners.reshape(-1, 3), batch_size=batch)
     centres = tuple(jnp.asarray(own + (w - 1) / 2, jnp.float32) for own, w in zip(starts, window, strict=True))
     return Peaks(centres, displacement.reshape(corners.shape), coefficient.reshape(corners.shape[:3]))
