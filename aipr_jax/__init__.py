@@ -1,4 +1,4 @@
-"""Volumetric PIV in JAX: from camera images to 3D particle fields.
+"""Optical flow diagnostics in JAX: volumetric PIV and spray classification.
 
 Names load when first used, from the list in `__init__.pyi`. Volumes are (z, y, x), points (x, y, z), and pixels
 (column, row) with (0, 0) the centre of the top-left one.
