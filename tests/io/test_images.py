@@ -48,7 +48,7 @@ def frames_of(folder, *cameras):
         (folder / f"c{j}").mkdir()
         for name in names:
             tifffile.imwrite(folder / f"c{j}" / name, BYTE)
-    matched = match_frames([find_frames(folder, f"c{j}/*") for j in range(len(cameras))])
+    matched, _ = match_frames([find_frames(folder, f"c{j}/*") for j in range(len(cameras))])
     return [[page.path.name for page in pages] for pages in matched]
 
 

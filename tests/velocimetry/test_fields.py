@@ -16,7 +16,7 @@ from aipr_jax import (
 )
 from aipr_jax.geometry.vectors import node_points
 from aipr_jax.piv.field_plots import draw_planes
-from aipr_jax.velocimetry.derived import Moments, gradient
+from aipr_jax.velocimetry.derived import Moments
 from aipr_jax.velocimetry.outliers import median_test
 
 GRID, SPIN = Grid.centred((48, 96, 120), 0.05), np.array([0.01, -0.02, 0.04])
@@ -75,7 +75,8 @@ def test_the_divergence_free_fit_is_and_its_sigma_is_honest():
     places = rng.uniform(-3, 3, (2000, 3))
     noisy = FLOWS["shear"](places) + rng.normal(0, 0.01, places.shape)
     fields = [aipr_jax.fit_field(places, noisy, nodes, divergence_free=own) for own in (False, True)]
-    plain, free = (np.nanstd(np.trace(gradient(field)[1:-1, 1:-1, 1:-1], axis1=-2, axis2=-1)) for field in fields)
+    central = [sum(np.gradient(field.vectors[..., c], axis=2 - c) for c in range(3)) for field in fields]
+    plain, free = (np.nanstd(divergence[1:-1, 1:-1, 1:-1]) for divergence in central)
     assert free < 0.1 * plain
     assert 0.5 < np.nanstd((fields[0].vectors - FLOWS["shear"](node_points(nodes))) / fields[0].sigma) < 1.5
 
