@@ -74,8 +74,8 @@ def pool(maps: Array, places: Places | None) -> Array:
     if places is None:
         return maps.mean((1, 2), jnp.float32)
     unusual = departures(maps, places)
-    detected = [] if places.detectors is None else [detect(unusual, places.detectors).reshape(len(maps), -1)]
-    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2)), *detected], -1)
+    detected = detect(unusual, places.detectors).reshape(len(maps), -1)
+    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2)), detected], -1)
 
 
 def head_logits(head: Head, features: Array) -> Array:

@@ -1,5 +1,6 @@
 """What the two ways of training share."""
 
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -46,7 +47,7 @@ class Job:
     out: Path
     on_progress: Progress
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """What a checkpoint must share to be resumed. A run may be given more epochs."""
         digest = hashlib.sha256(np.ascontiguousarray(self.data.images).data)
