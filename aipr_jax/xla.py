@@ -1,5 +1,7 @@
 """Steers XLA's compiler, without changing any result."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,6 +11,27 @@ Tree = TypeVar("Tree")
 
 # For `jax.jit(compiler_options=...)`, which only an outermost jit accepts. CPUs without AVX-512 and GPUs ignore it.
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
+
+def is_traced(arguments: Any) -> bool:
+    """Whether a call with these arguments would be part of a `jit`, `vmap` or other transformation."""
+    leaves = [*jax.tree.leaves(arguments), jax.device_put(0)]  # under a jit, even that is traced
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def wide_jit(*static: str) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
+    """`jax.jit` with those static arguments, and with `WIDE_VECTORS` whenever it is the outermost."""
+
+    def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
+        inner, outer = (jax.jit(function, static_argnames=static, compiler_options=o) for o in (None, WIDE_VECTORS))
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Tree:
+            return (inner if is_traced((arguments, options)) else outer)(*arguments, **options)
+
+        return call
+
+    return decorate
 
 
 @jax.custom_jvp

@@ -18,6 +18,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.sightlines import CHUNK, cross_box, lines_in_grid
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
+from aipr_jax.xla import materialise
 
 REACH = 8  # pixels searched on either side of a line
 _MOST_SPOTS = 3 * CHUNK
@@ -51,12 +52,13 @@ def _float32(cameras: Sequence[Camera], grid: Grid) -> list[Camera]:
 def _sums_beside_lines(lines: Array, other: Camera, image: Array, box: Array) -> Array:
     """(offsets, spots) sums of `image` along lines beside each spot's."""
     near, far, hits = cross_box(*lines, box)
-    along = jnp.stack(other.column_row(*far)) - jnp.stack(other.column_row(*near))
+    ends = materialise(other.column_row(*jnp.stack([near, far], 1)))
+    along = ends[:, 1] - ends[:, 0]
     length = jnp.maximum(jnp.linalg.norm(along, axis=0), 1e-6)
     beside = jnp.arange(-REACH, REACH + 1)[:, None] * (jnp.stack([-along[1], along[0]]) / length)[:, None]
 
     def add(step: Array, total: Array) -> Array:
-        pixel = jnp.stack(other.column_row(*(near + (far - near) * jnp.minimum(step / length, 1))))
+        pixel = materialise(other.column_row(*(near + (far - near) * jnp.minimum(step / length, 1))))
         return total + jnp.where(hits & (step <= length), nearest(image, *(pixel[:, None] + beside)), 0)
 
     steps = jnp.minimum(jnp.where(hits, length, 0).max(), sum(image.shape)).astype(jnp.int32) + 1
@@ -96,7 +98,8 @@ def _sums_by_depth(lines: Array, other: Camera, image: Array, depths: Array, axi
     point, direction = lines
 
     def at(depth: Array) -> Array:
-        values = nearest(image, *other.column_row(*(point + direction * (depth - point[axis]) / direction[axis])))
+        there = point + direction * (depth - point[axis]) / direction[axis]
+        values = nearest(image, *materialise(other.column_row(*there)))
         return jnp.stack([values.sum(), (values**2).sum()])
 
     return lax.map(at, depths)

@@ -19,6 +19,7 @@ _VELOCITY = VelocitySettings()
 app = App(
     name="aipr",
     help="Volumetric PIV, from camera images to particles and velocity; and spray classification.",
+    help_format="plaintext",
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )

@@ -18,7 +18,7 @@ from aipr_jax.fit.model import (
     stiffness,
 )
 from aipr_jax.fit.spots import Moments, Spots, draw, place_spots, read
-from aipr_jax.geometry.sightlines import linearise
+from aipr_jax.geometry.camera import Camera
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
 from aipr_jax.xla import materialise
@@ -60,7 +60,7 @@ def _dot(a: Any, b: Any) -> Array:
 
 
 def _link(swarm: Swarm, frame: Frame, optics: Optics) -> Links:
-    pixel, slope = materialise(jax.vmap(linearise, (0, None), (1, 2))(frame.cameras, swarm.position))
+    pixel, slope = materialise(jax.vmap(Camera.linearise, (0, None), (1, 2))(frame.cameras, swarm.position))
     terms = optics_terms(pixel, tuple(side - 2 * frame.window for side in frame.signal.shape))
     sigma, gain = (jnp.exp(_dot(jnp.moveaxis(c, -1, 0)[..., None], terms)) for c in (optics.sigma, optics.gain))
     visible = jax.vmap(nearest)(frame.visible, *(pixel + frame.window))

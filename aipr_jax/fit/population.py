@@ -9,6 +9,7 @@ from aipr_jax.fit.model import Frame, Optics, Swarm
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.search import find_clues, follow
 from aipr_jax.geometry.sightlines import CHUNK
+from aipr_jax.parallel import over_cores
 from aipr_jax.xla import WIDE_VECTORS
 
 _find_clues = jax.jit(find_clues, compiler_options=WIDE_VECTORS)
@@ -40,16 +41,17 @@ def propose(
     floors = np.maximum(
         2.5 * rig.sparseness * rig.brightness_noise, max(0.03 * rig.sparseness + 0.004, seed_level * min(level, 0.4))
     )
-    results = []
+    chunks = []
     for j, floor in enumerate(floors):
         seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor))
         seeds[:2] -= frame.window
         seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % CHUNK)), constant_values=np.nan)
-        for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0):
-            results.append(_follow(chunk[:2], chunk[2], j, clues.finer, frame, _UNSEEN_SHARE, rig.segments))
-    found = np.concatenate(
-        [np.zeros((4, 0), np.float32), *(_best(lines, per_line, 0.85 * floors.mean()) for lines in results)], 1
-    )
+        chunks += [(chunk[:2], chunk[2], j) for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0)]
+
+    def search(chunk: tuple[np.ndarray, np.ndarray, int]) -> np.ndarray:
+        return _best(_follow(*chunk, clues.finer, frame, _UNSEEN_SHARE, rig.segments), per_line, 0.85 * floors.mean())
+
+    found = np.concatenate([np.zeros((4, 0), np.float32), *over_cores(search, chunks)], 1)
     found = found[:, np.argsort(-found[3])]
     cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
     _, first = np.unique(cells[0] + (cells[1] << 20) + (cells[2] << 40), return_index=True)

@@ -15,8 +15,8 @@ from aipr_jax.geometry.camera import Camera, stack_cameras
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.filters import gaussian_blur
-from aipr_jax.imaging.levels import Levels, remove_background
-from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_glare, near_spots
+from aipr_jax.imaging.levels import Levels
+from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_light
 
 _SPOT_ROOM = 3  # around the lit region, since a spot reaches past its centre
 
@@ -144,12 +144,18 @@ def make_fit_rig(
     )
 
 
-def take_frame(images: np.ndarray, rig: FitRig) -> tuple[FitRig, Frame, Array]:
-    """From (cameras, rows, columns) counts: the rig with their seeding, their `Frame`, and its lit pixels."""
-    (signal, usable, saturated, visible), lit, spots = _canvases(
-        images, rig.valid, rig.on_volume, rig.levels, rig.spots, rig.window
+def take_frame(images: np.ndarray, above: Array, rig: FitRig) -> tuple[FitRig, Frame, Array]:
+    """From (cameras, rows, columns) counts, and those `above` the background: the rig with their seeding, their
+    `Frame`, and its lit pixels.
+    """
+    levels, spots = rig.levels, rig.spots
+    signal, usable, near = find_light(above, rig.valid, levels)
+    lit, saturated = np.asarray(near) & rig.on_volume, images >= levels.ceiling[:, None, None]
+    (number, _), (_, ppp) = (
+        count_spots(signal, levels.noise / levels.peak, mask, spots.sigma, spots.peak) for mask in (near, lit)
     )
-    rig = replace(rig, spots=jax.device_get(spots))
+    signal, visible, usable, saturated, lit = _canvases(signal, (usable, saturated, lit), spots, rig.window)
+    rig = replace(rig, spots=jax.device_get(spots._replace(number=number, ppp=ppp)))
     # The less noise there is to amplify, the harder the residual can be sharpened.
     noise = rig.noise.mean()
     blur = jnp.float32(rig.sigma * min(1.33, 0.9 + 3 * noise))
@@ -162,18 +168,8 @@ def take_frame(images: np.ndarray, rig: FitRig) -> tuple[FitRig, Frame, Array]:
 
 
 @jax.jit(static_argnames="window")
-def _canvases(
-    images: Array, valid: Array, on_volume: Array, levels: Levels, spots: SpotStatistics, window: int
-) -> tuple[tuple[Array, Array, Array, Array], Array, SpotStatistics]:
-    def canvas(array: Array) -> Array:
-        return jnp.pad(array, ((0, 0), (window, window), (window, window)))
-
-    signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
-    noise, usable = levels.noise / levels.peak, valid & ~find_glare(signal)
-    lit = usable & near_spots(signal, noise)
-    number, _ = count_spots(signal, noise, lit, spots.sigma, spots.peak)
-    _, ppp = count_spots(signal, noise, lit & on_volume, spots.sigma, spots.peak)
-    saturated = canvas(images >= levels.ceiling[:, None, None])
-    visible = gaussian_blur(canvas(usable).astype(jnp.float32), 0.7 * spots.sigma.mean(), 2)
-    canvases = canvas(signal / spots.peak[:, None, None]), canvas(usable), saturated, visible
-    return canvases, canvas(lit & on_volume), spots._replace(number=number, ppp=ppp)
+def _canvases(signal: Array, masks: tuple[Array, ...], spots: SpotStatistics, window: int) -> list[Array]:
+    """The signal in single particles' peaks, the first mask blurred by a spot, and all the masks."""
+    signal, *padded = (jnp.pad(array, ((0, 0), (window, window), (window, window))) for array in (signal, *masks))
+    visible = gaussian_blur(padded[0].astype(jnp.float32), 0.7 * spots.sigma.mean(), 2)
+    return [signal / spots.peak[:, None, None], visible, *padded]

@@ -63,7 +63,7 @@ def follow(
     camera, partners = (jax.tree.map(lambda a, which=which: a[which], frame.cameras) for which in (own, others))
     near, far, hits = materialise(cross_box(*line_through(camera, seeds, frame.box), frame.box))
     points = materialise(near[:, None] + (far - near)[:, None] * _NODES.astype(np.float32)[:, None])
-    at_nodes = materialise(jnp.stack(jax.vmap(lambda partner: partner.column_row(*points))(partners)))
+    at_nodes = materialise(jax.vmap(lambda partner: partner.column_row(*points), out_axes=1)(partners))
     # In half pixels on the canvas, ready to be truncated.
     at_nodes = 2 * (at_nodes + frame.window) + 0.5
     cubic = materialise([sum(c * at_nodes[:, :, i] for i, c in enumerate(row)) for row in _TO_CUBIC])

@@ -89,9 +89,12 @@ class _Fit:
         return swarm
 
 
-def fit_frame(images: np.ndarray, rig: FitRig) -> FitResult:
-    """Fits one frame of (cameras, rows, columns) counts. Look at the result's `verdict` before using its particles."""
-    rig, frame, lit = take_frame(images, rig)
+def fit_frame(images: np.ndarray, above: Array, rig: FitRig) -> FitResult:
+    """Fits one frame: its (cameras, rows, columns) counts, and those `above` the background.
+
+    Look at the result's `verdict` before using its particles.
+    """
+    rig, frame, lit = take_frame(images, above, rig)
     capacity = 2 ** int(np.ceil(np.log2(max(3.5 * rig.expected_count / CHUNK, 4))))
     fit = _Fit(rig, frame, lit, rig.first_optics(), capacity)
     state, rounds, independence = _grow(fit)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.xla import materialise
 
 Array = Any  # NumPy in float64 on the host, or JAX in float32 under jit
 
@@ -32,6 +34,25 @@ def monomials(x: Array, y: Array, z: Array, terms: int = QUARTIC) -> list[Array]
     return [x**i * y**j * z**k for i, j, k in POWERS[:terms]]
 
 
+def _polynomial(coefficients: Array, q: Sequence[Array]) -> Array:
+    """By Horner's rule, and not as a matrix product: a GPU would round that to TF32, which is half a pixel."""
+    by_power = dict(zip(POWERS, coefficients.reshape(*coefficients.shape, *[1] * np.ndim(q[0])), strict=False))
+
+    def terms_from(powers: tuple[int, ...], axis: int) -> Array:
+        lowest = by_power[powers] if axis == 0 else terms_from(powers, axis - 1)
+        raised = tuple(power + (own == axis) for own, power in enumerate(powers))
+        return lowest + q[axis] * terms_from(raised, axis) if raised in by_power else lowest
+
+    return terms_from((0, 0, 0), 2)
+
+
+def _derivatives(terms: int) -> np.ndarray:
+    """(4, terms, terms) matrices that leave a polynomial's coefficients alone, and differentiate it along x, y, z."""
+    powers = np.array(POWERS[:terms])
+    lowered = [(powers[:, None] + step == powers).all(-1) * (powers @ step) for step in np.eye(3)]
+    return np.array([np.eye(terms), *lowered], np.float32)
+
+
 class Camera(NamedTuple):
     """Maps world points to pixels (column, row), with (0, 0) the centre of the top-left pixel.
 
@@ -43,19 +64,30 @@ class Camera(NamedTuple):
     numerator: Array  # (35 or more terms, 2) pixels
     denominator: Array  # (3,)
 
-    def column_row(self, *point: Array) -> tuple[Array, Array]:
-        """`project` on separate x, y and z arrays, which XLA vectorises better."""
-        q = [(point[axis] - self.centre[axis]) / self.scale[axis] for axis in range(3)]
-        depth = 1 + sum(q[axis] * self.denominator[axis] for axis in range(3))
-        terms = monomials(q[0], q[1], q[2], len(self.numerator))
-        # Sums, not matrix products: a GPU would round those to TF32, which is half a pixel.
-        column, row = (sum(term * self.numerator[i, c] for i, term in enumerate(terms)) / depth for c in range(2))
-        return column, row
+    def _fraction(self, numerator: Array, point: Sequence[Array]) -> tuple[Array, Array]:
+        """(k, ...) values of (terms, k) polynomials at x, y and z arrays, and the (...) denominator there."""
+        q = [(own - centre) / scale for own, centre, scale in zip(point, self.centre, self.scale, strict=True)]
+        depth = 1 + sum(own * weight for own, weight in zip(q, self.denominator, strict=True))
+        return _polynomial(numerator, q), depth
+
+    def column_row(self, *point: Array) -> Array:
+        """`project` on separate x, y and z arrays, which XLA vectorises better: (2, ...)."""
+        values, depth = self._fraction(self.numerator, point)
+        return values / depth
 
     def project(self, points: Array) -> Array:
         """(..., 3) world points to (..., 2) pixels."""
         column, row = self.column_row(points[..., 0], points[..., 1], points[..., 2])
         return column.__array_namespace__().stack([column, row], axis=-1)
+
+    def linearise(self, points: Array) -> tuple[Array, Array]:
+        """Under `jit`: the (2, n) pixels of (3, n) points, and their (2, 3, n) derivatives."""
+        terms = len(self.numerator)
+        derived = jnp.einsum("kti,ic->tck", _derivatives(terms), self.numerator, precision="highest")
+        values, depth = materialise(self._fraction(materialise(derived.reshape(terms, 8)), points))
+        values = values.reshape(2, 4, -1) / depth
+        pixel = values[:, 0]
+        return pixel, (values[:, 1:] - pixel[:, None] * self.denominator[:, None] / depth) / self.scale[:, None]
 
     def design(self, points: np.ndarray) -> np.ndarray:
         """(n, terms) for (n, 3) points, such that `design @ numerator` are their pixels."""

@@ -20,20 +20,6 @@ class Sightlines(NamedTuple):
     hits: Array  # (n,) false where a line misses the box
 
 
-def linearise(camera: Camera, points: Array) -> tuple[Array, Array]:
-    """(2, n) pixels of (3, n) points, and their (2, 3, n) derivatives."""
-    x, y, z = points
-
-    def pixel(*point: Array) -> tuple[Array, Array]:
-        return camera.column_row(*point)
-
-    pixels, slope = jax.linearize(pixel, x, y, z)
-    one, zero = jnp.ones_like(x), jnp.zeros_like(x)
-    slopes = slope(one, zero, zero), slope(zero, one, zero), slope(zero, zero, one)
-    pixels, slopes = materialise((pixels, slopes))
-    return jnp.stack(pixels), jnp.stack([jnp.stack(along) for along in slopes], 1)
-
-
 @jax.jit
 def cross_box(point: Array, direction: Array, box: Array) -> Sightlines:
     """Cuts the lines through (3, n) points to a (3, 2) box."""
@@ -55,7 +41,7 @@ def line_through(camera: Camera, pixels: Array, box: Array) -> tuple[Array, Arra
 
     def newton(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         point = state[0]
-        at, (by_column, by_row) = linearise(camera, point)
+        at, (by_column, by_row) = materialise(camera.linearise(point))
         u, v, miss = by_column * half, by_row * half, pixels - at
         uu, uv, vv = (u * u).sum(0), (u * v).sum(0), (v * v).sum(0)
         step = (u * (vv * miss[0] - uv * miss[1]) + v * (uu * miss[1] - uv * miss[0])) / (uu * vv - uv * uv)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -44,6 +45,7 @@ def erode(images: Array, reach: int = 1) -> Array:
     return -dilate(-images, reach)
 
 
+@jax.jit(static_argnames=("block", "combine", "fill"))
 def block_reduce(images: Array, block: int, combine: Callable[[Array, Array], Array], fill: float) -> Array:
     """Combines each block × block square into one value; `fill` completes the squares at the far edges."""
     spare = [(0, 0)] * (images.ndim - 2) + [(0, -side % block) for side in images.shape[-2:]]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from aipr_jax.imaging.background import estimate_background
 from aipr_jax.imaging.filters import convolve, dilate
@@ -68,8 +69,12 @@ def remove_background(images: Array, valid: Array, noise: Array) -> Array:
 
 
 @jax.jit
-def clean_images(images: Array, valid: Array, levels: Levels) -> Array:
-    """Raw (cameras, rows, columns) counts to the input of `mlos` and `mart`: equalised, and 0 away from particles."""
-    signal = remove_background(images, valid, levels.noise)
+def clean_signal(signal: Array, levels: Levels) -> Array:
+    """`clean_images`, for the result of `remove_background`."""
     lit = dilate(convolve(signal, _SPOT)) > 3.5 * _SPOT_NOISE * levels.noise[:, None, None]
     return jnp.where(lit & (signal > 0), signal, 0) / jnp.maximum(levels.peak, 1e-30)[:, None, None]
+
+
+def clean_images(images: ArrayLike, valid: ArrayLike, levels: Levels) -> Array:
+    """Raw (cameras, rows, columns) counts to the input of `mlos` and `mart`: equalised, and 0 away from particles."""
+    return clean_signal(remove_background(images, valid, levels.noise), levels)

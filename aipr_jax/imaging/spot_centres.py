@@ -6,23 +6,22 @@ from jax import Array
 
 from aipr_jax.imaging.filters import dilate, erode, gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
-from aipr_jax.imaging.spot_statistics import find_glare
+from aipr_jax.imaging.spot_statistics import find_light
 
 _DENSEST = 0.02  # spots per pixel that are kept
 
 
 @jax.jit
-def _peaks(images: Array, valid: Array, levels: Levels) -> tuple[Array, Array]:
-    signal = remove_background(images, valid, levels.noise) / levels.peak[:, None, None]
+def _peaks(signal: Array, valid: Array, usable: Array, levels: Levels) -> tuple[Array, Array]:
     smooth = gaussian_blur(signal, 0.5, 2)  # gives a saturated spot one top
-    clear = (erode(valid * 1.0, 2) > 0) & ~find_glare(signal) & (dilate(signal) > 0.2)
+    clear = (erode(valid * 1.0, 2) > 0) & usable & (dilate(signal) > 0.2)
     return smooth, spot_mask(smooth, levels.noise / levels.peak) & clear
 
 
 def find_spots(images: np.ndarray, valid: np.ndarray, levels: Levels) -> list[np.ndarray]:
     """Per camera, (n, 2) column and row, brightest first, from (cameras, rows, columns) counts."""
-    spots = []
-    for image, peaks, usable in zip(*map(np.asarray, _peaks(images, valid, levels)), valid, strict=True):
+    spots, (signal, without_glare, _) = [], find_light(remove_background(images, valid, levels.noise), valid, levels)
+    for image, peaks, usable in zip(*map(np.asarray, _peaks(signal, valid, without_glare, levels)), valid, strict=True):
         row, column = (index + 1 for index in np.nonzero(peaks[1:-1, 1:-1]))
         order = np.argsort(-image[row, column])[: int(_DENSEST * usable.sum())]
         row, column, shifts = row[order], column[order], []

@@ -9,6 +9,7 @@ from jax import Array
 
 from aipr_jax.imaging.filters import block_reduce, dilate, erode, gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.xla import materialise
 
 _SURROUND = 2.0, 5  # sigma and reach, in pixels, of the blur whose removal leaves single spots
 _BRIGHTEST = 4.0  # typical peaks; a few glints must not decide a third moment
@@ -21,17 +22,18 @@ class SpotStatistics(NamedTuple):
     ppp: np.ndarray  # (cameras,) particles per pixel, where the particles are
 
 
-@jax.jit
-def find_glare(signal: Array) -> Array:
+def _find_glare(signal: Array) -> Array:
     """True on and around bright areas that are far too wide for particles, in images whose spots peak near 1."""
     wide = dilate(erode(block_reduce(signal, 3, jnp.minimum, jnp.inf)), 4) > 1
     return wide.repeat(3, -2).repeat(3, -1)[..., : signal.shape[-2], : signal.shape[-1]]
 
 
 @jax.jit
-def near_spots(signal: Array, noise: Array) -> Array:
-    """True within four pixels of a spot's peak."""
-    return dilate(spot_mask(signal, noise), 4)
+def find_light(signal: Array, valid: Array, levels: Levels) -> tuple[Array, Array, Array]:
+    """From counts above the background: the same in typical peaks, the pixels without glare, and those near a spot."""
+    signal = materialise(signal / levels.peak[:, None, None])
+    usable = valid & ~_find_glare(signal)
+    return signal, usable, usable & dilate(spot_mask(signal, levels.noise / levels.peak), 4)
 
 
 @jax.jit
@@ -45,10 +47,8 @@ def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, lev
     For spots at random places, the image's autocorrelation is that of one spot, and its second and third moments
     are the particles' (Campbell's theorem).
     """
-    signal = np.asarray(remove_background(images, valid, levels.noise)) / levels.peak[:, None, None]
-    noise = levels.noise / levels.peak
-    region = region & ~np.asarray(find_glare(signal))
-    lit = region & np.asarray(near_spots(signal, noise))
+    signal, usable, lit = map(np.asarray, find_light(remove_background(images, valid, levels.noise), valid, levels))
+    noise, region, lit = levels.noise / levels.peak, region & usable, region & lit
     sigma = np.array(
         [_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, region, noise, strict=True)], np.float32
     ).T

@@ -1,15 +1,16 @@
-"""3×3×3 convolution as 2D convolutions of planes, which XLA's CPU back end runs several times faster.
+"""3×3×3 convolution in forms that XLA's CPU back end runs many times faster than its own.
 
-Along depth it uses Winograd's F(4, 3) (Lavin and Gray 2016): four output planes from six products in place of twelve.
+They use Winograd's F(4, 3) (Lavin and Gray 2016), which gives four outputs from six products in place of twelve.
 """
 
 import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-STEP = 4  # output planes per group
+STEP = 4  # outputs per group
 _INPUT = (
     (4, 0, -5, 0, 1, 0),
     (0, -4, -4, 1, 1, 0),
@@ -33,21 +34,39 @@ def _mix(matrix: Sequence[Sequence[float]], arrays: Sequence[Array]) -> list[Arr
     return [functools.reduce(jnp.add, (c * a for c, a in zip(row, arrays, strict=True) if c)) for row in matrix]
 
 
-def convolve_planes(planes: Sequence[Array], kernel: Array) -> list[Array]:
-    """The four middle results of six successive (batch, y, x, in) planes and a (3, 3, 3, in, out) kernel."""
+def convolve_volumes(volumes: Array, kernel: Array) -> Array:
+    """(batch, z, y, x, in) to (batch, z, y, x, out), with zero padding: what `flax.linen.Conv` computes.
+
+    For training: F(4, 3) along depth, and 2D convolutions of the planes.
+    """
+    batch, depth, *plane, _ = volumes.shape
+    padded = jnp.pad(volumes, ((0, 0), (1, -depth % STEP + STEP - 1), (0, 0), (0, 0), (0, 0)))
+    groups = padded.reshape(batch, -1, STEP, *volumes.shape[2:])
+    planes = [groups[:, :-1, i] for i in range(STEP)] + [groups[:, 1:, i] for i in range(2)]
+    planes = [p.reshape(-1, *volumes.shape[2:]) for p in planes]
     products = [
         # The transforms amplify rounding, so a GPU must not drop to TF32.
         lax.conv_general_dilated(x, k, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest")
         for x, k in zip(_mix(_INPUT, planes), _mix(_KERNEL, list(kernel)), strict=True)
     ]
-    return _mix(_OUTPUT, products)
+    return jnp.stack(_mix(_OUTPUT, products), 1).reshape(batch, -1, *plane, kernel.shape[-1])[:, :depth]
 
 
-def convolve_volumes(volumes: Array, kernel: Array) -> Array:
-    """(batch, z, y, x, in) to (batch, z, y, x, out), with zero padding: what `flax.linen.Conv` computes."""
-    batch, depth, *plane, _ = volumes.shape
-    padded = jnp.pad(volumes, ((0, 0), (1, -depth % STEP + STEP - 1), (0, 0), (0, 0), (0, 0)))
-    groups = padded.reshape(batch, -1, STEP, *volumes.shape[2:])
-    planes = [groups[:, :-1, i] for i in range(STEP)] + [groups[:, 1:, i] for i in range(2)]
-    results = convolve_planes([p.reshape(-1, *volumes.shape[2:]) for p in planes], kernel)
-    return jnp.stack(results, 1).reshape(batch, -1, *plane, kernel.shape[-1])[:, :depth]
+def _both_ways(matrix: Sequence[Sequence[float]]) -> np.ndarray:
+    return np.kron(matrix, matrix).astype(np.float32)
+
+
+def rod_weights(kernel: Array) -> Array:
+    """A (3, 3, 3, in, out) kernel as the (36, out, 3 × in) matrices of `convolve_rod`."""
+    return (_both_ways(_KERNEL) @ kernel.reshape(9, -1)).reshape(36, -1, kernel.shape[-1]).mT
+
+
+def convolve_rod(rod: Array, weights: Array) -> Array:
+    """(6, 6, in, n + 2) voxels along z, y, channels and x, to the (4, 4, out, n) results within them.
+
+    For inference on a CPU: F(4, 3) along z and y, as three matrix products that stay in a core's cache.
+    """
+    length = rod.shape[-1] - 2
+    mixed = (_both_ways(_INPUT) @ rod.reshape(36, -1)).reshape(36, -1, length + 2)
+    taps = jnp.stack([mixed[..., i : i + length] for i in range(3)], 1).reshape(36, -1, length)
+    return (_both_ways(_OUTPUT) @ (weights @ taps).reshape(36, -1)).reshape(STEP, STEP, -1, length)

@@ -1,9 +1,10 @@
 """The particle fit as a reconstruction method: it returns a measurement, or says why it cannot."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from jax import Array
 
 from aipr_jax.errors import ReconstructionError
 from aipr_jax.fit.evidence import Verdict
@@ -12,7 +13,7 @@ from aipr_jax.fit.solver import fit_frame
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import render_volume
-from aipr_jax.piv.methods import Reconstruction
+from aipr_jax.piv.methods import FrameMethod, Reconstruction
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
 
@@ -20,15 +21,12 @@ _SUSPECT_OFFSET = 0.4  # pixels between cameras, from which a failure is put dow
 _EASY_LOAD = 0.04  # seeding that cameras in agreement always resolve
 
 
-def fit_method(
-    cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings
-) -> Callable[[np.ndarray], Reconstruction]:
+def fit_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings) -> FrameMethod:
     lit = grid.widened(survey.margins(1.0))
     rig = make_fit_rig(cameras, lit, survey.valid, survey.on_volume, survey.levels, survey.spots)
 
-    def reconstruct(images: np.ndarray) -> Reconstruction:
-        started = time.perf_counter()
-        result = fit_frame(images, rig)
+    def reconstruct(images: np.ndarray, above: Array, started: float) -> Reconstruction:
+        result = fit_frame(images, above, rig)
         if not result.verdict.resolved:
             raise ReconstructionError(_explain(result.verdict, survey))
         sigma = np.exp(result.optics.sigma[..., 0])

@@ -17,22 +17,23 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.geometry.rays import pixels_per_voxel
-from aipr_jax.imaging.levels import clean_images
+from aipr_jax.imaging.levels import clean_signal
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
 from aipr_jax.tomo.mart import mart, mlos, sf_mart
 from aipr_jax.tomo.peaks import find_particles
 from aipr_jax.tomo.projection import project
 from aipr_jax.tomo.projector import MAX_VOXELS, Projector, make_projector
-from aipr_jax.xla import WIDE_VECTORS
+from aipr_jax.xla import wide_jit
 
 log = logging.getLogger(__name__)
 
 _BYTES_PER_VOXEL = {"mlos": 11, "mart": 11, "sf-mart": 11, "aipr": 15, "aipr-loop": 30, "fit": 4}
 _SIDE_MARGIN = 0.25  # of the distance that a line of sight moves sideways; the rays' shares do the rest
 _NEGLIGIBLE_CROWDING = 0.02
+_mlos, _mart, _sf_mart = map(wide_jit(), (mlos, mart, sf_mart))
 
-Solver = Callable[[Array, Projector, Any], Array]  # cleaned images, projector, weights -> volume
+Solver = Callable[[Array, Projector], Array]  # from cleaned images to a volume
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ class Reconstruction:
     # Computes the (cameras, rows, columns) images as the method saw them, and what the result leaves of them.
     residual: Callable[[], tuple[np.ndarray, np.ndarray]]
     report: dict[str, Any] = field(default_factory=dict)
+
+
+# From a frame's counts, those above the background, and the `perf_counter` time at which it was begun.
+FrameMethod = Callable[[np.ndarray, Array, float], Reconstruction]
 
 
 def check_memory(grid: Grid, settings: Settings) -> None:
@@ -62,20 +67,17 @@ def check_memory(grid: Grid, settings: Settings) -> None:
         )
 
 
-def _solver(settings: Settings, survey: Survey, magnification: float) -> tuple[Solver, Any]:
+def _solver(settings: Settings, survey: Survey, magnification: float) -> Solver:
     if settings.method == "mlos":
-        return lambda images, projector, _: mlos(images, projector), None
+        return _mlos
     if not settings.is_learned:
-        iterate = mart if settings.method == "mart" else sf_mart
-        return lambda images, projector, count: iterate(images, projector, iterations=count), settings.mart_iterations
+        return functools.partial(_mart if settings.method == "mart" else _sf_mart, iterations=settings.mart_iterations)
     from aipr_jax.piv import networks  # only these methods need Flax
 
     return networks.solver(settings, survey, magnification)
 
 
-def volume_method(
-    cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings
-) -> Callable[[np.ndarray], Reconstruction]:
+def volume_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings) -> FrameMethod:
     """The methods that reconstruct voxels, and find the particles in those."""
     # MLOS looks at each voxel alone. MART must put a ray's light somewhere, so it needs the outside as well.
     widens = settings.method not in ("mlos", "aipr") and survey.crowding > _NEGLIGIBLE_CROWDING
@@ -83,16 +85,14 @@ def volume_method(
     if working != grid:
         log.info("particles go on outside the volume: working on %s voxels (z, y, x)", working.shape)
     check_memory(working, settings)
-    solve, weights = _solver(settings, survey, pixels_per_voxel(cameras, grid))
+    solve = _solver(settings, survey, pixels_per_voxel(cameras, grid))
     projector = make_projector(cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens)
-    solve = jax.jit(solve, compiler_options=WIDE_VECTORS)
     # MLOS goes with a particle's brightness to the power of the number of cameras.
     threshold = 0.3 ** (len(cameras) / 2 if settings.method == "mlos" else 1)
 
-    def reconstruct(images: np.ndarray) -> Reconstruction:
-        started = time.perf_counter()
-        cleaned = clean_images(images, survey.valid, survey.levels)
-        on_device = solve(cleaned, projector, weights).block_until_ready()
+    def reconstruct(_images: np.ndarray, above: Array, started: float) -> Reconstruction:
+        cleaned = clean_signal(above, survey.levels)
+        on_device = solve(cleaned, projector).block_until_ready()
         seconds = time.perf_counter() - started
         volume = np.asarray(on_device)
         particles = find_particles(volume, working, threshold=threshold)

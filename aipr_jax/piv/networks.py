@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from aipr_jax.models.inference import predict
+from aipr_jax.models.inference import TILE, run_network
 from aipr_jax.models.particle_net import Variables
-from aipr_jax.piv.loop import aipr_loop
+from aipr_jax.piv.loop import aipr_loop, first_estimate
 from aipr_jax.piv.model import load_model
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
-from aipr_jax.tomo.mart import mlos
 from aipr_jax.tomo.projector import Projector
 
 log = logging.getLogger(__name__)
@@ -22,15 +20,17 @@ log = logging.getLogger(__name__)
 _CONDITIONS = {"cameras": "cameras", "ppp": "particles per pixel", "sigma": "voxels of spot sigma"}
 
 
-@jax.jit
+def _where_lit(logits: Array, start: Array) -> Array:
+    return jnp.where(start > 0, jax.nn.sigmoid(logits), 0)[:, :, 0]
+
+
 def aipr(images: Array, projector: Projector, stages: Sequence[Variables]) -> Array:
     """AI-PR, the network applied to MLOS: a (z, y, x) volume from `clean_images` and a `Model`'s stages."""
-    start = mlos(images, projector, geometric_mean=True).astype(jnp.float16)  # only to save memory
-    return jnp.where(start > 0, predict(stages[0], start), 0)
+    return run_network(stages[0], first_estimate(images, projector), _where_lit, TILE)
 
 
-def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> tuple[Callable[..., Array], Any]:
-    """The settings' method and its weights, with a warning if the rig is unlike those that they were trained on."""
+def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> Callable[[Array, Projector], Array]:
+    """The settings' method with its weights, and a warning if the rig is unlike those that they were trained on."""
     model = load_model(settings.method, settings.model)
     spots = survey.spots
     here = {"cameras": len(survey.valid), "ppp": spots.ppp.mean(), "sigma": spots.sigma.mean() / pixels_per_voxel}
@@ -41,9 +41,6 @@ def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> tuple
             log.warning("the model was trained for %.3g to %.3g %s, and this rig has %.3g: `aipr train --experiment` "
                         "makes one that suits it", lowest, highest, meaning, here[name])  # fmt: skip
     if settings.method == "aipr":
-        return aipr, model.stages
+        return lambda images, projector: aipr(images, projector, model.stages)
     peak = jnp.asarray(spots.peak, jnp.float32)[:, None, None]
-    return lambda images, projector, weights: aipr_loop(images / weights[0], projector, weights[1]), (
-        peak,
-        model.stages,
-    )
+    return lambda images, projector: aipr_loop(images / peak, projector, model.stages)

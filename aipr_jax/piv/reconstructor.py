@@ -1,19 +1,18 @@
 """From arrays to a reconstruction: camera counts in, particles and a volume out."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.imaging.levels import remove_background, spot_mask
 from aipr_jax.piv.fit_method import fit_method
-from aipr_jax.piv.methods import Reconstruction, check_memory, volume_method
+from aipr_jax.piv.methods import FrameMethod, Reconstruction, check_memory, volume_method
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey, check_agreement, check_coverage, survey_rig
 
@@ -24,22 +23,18 @@ class Reconstructor:
 
     survey: Survey
     coverage: dict[str, float]  # the shares of the volume that two, and all, cameras see
-    method: Callable[[np.ndarray], Reconstruction]
+    method: FrameMethod
 
     def __call__(self, images: np.ndarray) -> Reconstruction:
-        images = _as_counts(images, self.survey.valid.shape)
-        spots = np.asarray(_count_spots(images, self.survey.valid, self.survey.levels))
+        images, noise = _as_counts(images, self.survey.valid.shape), self.survey.levels.noise
+        started, above = time.perf_counter(), remove_background(images, self.survey.valid, noise)
+        spots = np.array([np.count_nonzero(mask) for mask in np.asarray(spot_mask(above, noise))])
         if spots.min() < 0.02 * np.median(spots[spots > spots.min()] if np.ptp(spots) else 0) - 0.2:
             raise InputError(
                 f"the image of camera {spots.argmin() + 1} is blank: "
                 f"it shows {spots.min()} particles, and another {spots.max()}"
             )
-        return self.method(images)
-
-
-@jax.jit
-def _count_spots(images: Array, valid: Array, levels: Levels) -> Array:
-    return spot_mask(remove_background(images, valid, levels.noise), levels.noise).sum((1, 2))
+        return self.method(images, above, started)
 
 
 def _as_counts(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:

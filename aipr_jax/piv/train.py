@@ -14,6 +14,7 @@ from aipr_jax.io.history import write_history
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.models.inference import predict
 from aipr_jax.models.particle_net import ParticleNet, Variables, dice_loss
+from aipr_jax.parallel import Progress, quiet
 from aipr_jax.piv import loop
 from aipr_jax.piv.model import Model, save_model
 from aipr_jax.piv.recipes import Recipe
@@ -27,8 +28,6 @@ from aipr_jax.training.step import Loss, Tree
 _TRAINING, _VALIDATION, _BATCHES = range(3)  # separate random streams
 _HELD_OUT = 4  # fields
 _CURVES = {"loss": "training loss", "validation_q": "validation Q"}
-
-Progress = Callable[[int, int, str], None]  # steps done, their total, and the latest score
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class _Run:
         return {"params": state.params, "batch_stats": state.statistics}
 
 
-def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress: Progress = lambda *_: None) -> Model:
+def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress: Progress = quiet) -> Model:
     """Trains on scenes that the recipe makes on the fly, resuming from any checkpoints in `out`.
 
     Leaves model.safetensors, metrics.csv and learning_curve.png there. With several processes, all call this alike.
@@ -161,7 +160,7 @@ def _train_loop(run: _Run) -> Iterator[Variables]:
 
     def loss(params: Tree, statistics: Tree, batch: Tree, _key: Array) -> tuple[Array, Tree]:
         correction: Tree = loop.NETWORK.apply({"params": params}, batch.inputs, method="logits")
-        logits = loop.corrected_logits(correction, batch.inputs)
+        logits = loop.corrected_logits(correction.mT, batch.inputs.mT).mT
         inner = np.s_[:, 1:-1, 1:-1, 1:-1]  # a sub-field's rim lacks its neighbours
         return optax.sigmoid_binary_cross_entropy(logits[inner], batch.truth[inner]).mean(), statistics
 
@@ -177,7 +176,7 @@ def _train_loop(run: _Run) -> Iterator[Variables]:
             stage,
             variables,
             loss,
-            lambda _: [Example(f.inputs, f.truth) for f in fields],
+            lambda _: [Example(f.inputs.mT, f.truth.mT) for f in fields],
             [side // 2 for side in schedule.block],
             validate,
         )

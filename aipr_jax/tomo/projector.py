@@ -16,6 +16,7 @@ from aipr_jax.geometry.grid import Grid, box_lattice
 from aipr_jax.geometry.rays import across, depth_axes, intersect, pixels_per_unit
 from aipr_jax.imaging.sampling import bilinear
 from aipr_jax.tomo.sweep import BORDER, TERMS, Layout, from_slab, powers, spread, to_slab
+from aipr_jax.xla import materialise
 
 MAX_VOXELS = 2**31 - 2**27  # flat indices are int32, and slabs carry a border
 _TILES = (64, 32, 16, 4, 1)
@@ -182,12 +183,9 @@ def _longest_tile(
 def _ray_pixels(camera: Camera, first: Array, valid: Array, layout: Layout) -> tuple[Array, Array, Array]:
     row, column = jnp.indices(layout.rays, jnp.float32)
 
-    def pixels_of(column: Array, row: Array) -> Array:
-        point = [column + first[0], row + first[1]]
-        point.insert(layout.axis, jnp.float32((layout.voxels[0] - 1) / 2))
-        return jnp.stack(camera.column_row(*point))
-
-    pixels = pixels_of(column, row)
+    point = [column + first[0], row + first[1]]
+    point.insert(layout.axis, jnp.full(layout.rays, (layout.voxels[0] - 1) / 2))
+    pixels = materialise(camera.column_row(*point))
     along, down = jnp.gradient(pixels, axis=2), jnp.gradient(pixels, axis=1)
     area = abs(along[0] * down[1] - along[1] * down[0])
     return pixels, area, bilinear(valid.astype(jnp.float32), *pixels) > 0.999

@@ -1,5 +1,6 @@
 """The kernels of 3D cross-correlation. Volumes are (z, y, x); displacements are (x, y, z), in voxels."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -9,7 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from aipr_jax.xla import materialise
+from aipr_jax.parallel import from_tiles
+from aipr_jax.velocimetry.fourier import cross_correlate
+from aipr_jax.xla import materialise, wide_jit
 
 Shape = tuple[int, int, int]
 
@@ -26,32 +29,47 @@ def gaussian_peak(before: ArrayLike, top: ArrayLike, after: ArrayLike) -> Array:
     return (rise - fall) / jnp.maximum(2 * (rise + fall), 1e-6)
 
 
-@jax.jit(static_argnames=("window", "step"))
+def _peak(a: Array, b: Array) -> Array:
+    """The (x, y, z) displacement between two windows, and the height of its peak."""
+    shifts = [np.arange(-reach, reach + 1) for reach in (min(w // 3 + 1, (w - 1) // 2) for w in a.shape)]
+    sizes, side = np.array([len(own) for own in shifts]), np.array(a.shape)
+    flat = (a.max() == a.min()) | (b.max() == b.min())
+    a, b = a - a.mean(), b - b.mean()
+    near = cross_correlate(a, b, shifts) / (jnp.linalg.norm(a) * jnp.linalg.norm(b) + 1e-30)
+    plane = near.max((1, 2)).argmax()  # a maximum is far quicker than its place
+    best = jnp.stack([plane, *jnp.unravel_index(near[plane].argmax(), near.shape[1:])])
+    at = best + np.array([-1, 0, 1])[:, None, None] * np.eye(3, dtype=int)
+    overlap = (1 - abs(at - sizes // 2) / side).prod(-1)  # fewer pairs stay in the window at larger shifts
+    values = jnp.maximum(near[at[..., 0], at[..., 1], at[..., 2]] / overlap, 1e-3 * near.max() + 1e-30)
+    displacement = best - sizes // 2 + gaussian_peak(*values).clip(-0.6, 0.6)
+    invalid = flat | ((best == 0) | (best == sizes - 1)).any()
+    return jnp.append(jnp.where(invalid, jnp.nan, displacement[::-1]), near.max())
+
+
+@wide_jit("window", "count")
+def _peaks(first: Array, second: Array, corners: Array, start: Array, *, window: Shape, count: int) -> Array:
+    """(count, 4) `_peak`s of the windows at some of the (n, 3) corners."""
+
+    def one(corner: Array) -> Array:
+        return _peak(*(lax.dynamic_slice(volume, corner, window, allow_negative_indices=False).astype(jnp.float32) for volume in (first, second)))
+
+    chosen = lax.dynamic_slice(corners, start, (count, 3))
+    return lax.map(one, chosen) if jax.default_backend() == "cpu" else jax.vmap(one)(chosen)
+
+
 def correlate(first: Array, second: Array, *, window: Shape = (32, 32, 32), step: Shape = (16, 16, 16)) -> Peaks:
-    """One pass of FFT cross-correlation, which finds displacements of up to a third of the (z, y, x) `window`."""
+    """One pass of Fourier cross-correlation, which finds displacements of up to a third of the (z, y, x) `window`."""
     chex.assert_equal_shape([first, second])
     starts = [np.arange((n - w) % s // 2, n - w + 1, s) for n, w, s in zip(first.shape, window, step, strict=True)]
-    shifts = [np.arange(-reach, reach + 1) for reach in (min(w // 3 + 1, (w - 1) // 2) for w in window)]
-    sizes, side = np.array([len(own) for own in shifts]), np.array(window)
-
-    def one(corner: Array) -> tuple[Array, Array]:
-        a, b = (lax.dynamic_slice(volume, corner, window).astype(jnp.float32) for volume in (first, second))
-        flat = (a.max() == a.min()) | (b.max() == b.min())
-        a, b = a - a.mean(), b - b.mean()
-        circular = jnp.fft.irfftn(jnp.fft.rfftn(a).conj() * jnp.fft.rfftn(b), window)
-        near = circular[np.ix_(*shifts)] / (jnp.linalg.norm(a) * jnp.linalg.norm(b) + 1e-30)
-        best = jnp.stack(jnp.unravel_index(near.argmax(), near.shape))
-        at = best + np.array([-1, 0, 1])[:, None, None] * np.eye(3, dtype=int)
-        overlap = (1 - abs(at - sizes // 2) / side).prod(-1)  # fewer pairs stay in the window at larger shifts
-        values = jnp.maximum(near[at[..., 0], at[..., 1], at[..., 2]] / overlap, 1e-3 * near.max() + 1e-30)
-        displacement = best - sizes // 2 + gaussian_peak(*values).clip(-0.6, 0.6)
-        return jnp.where(flat | ((best == 0) | (best == sizes - 1)).any(), jnp.nan, displacement[::-1]), near.max()
-
-    corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1)
-    batch = 16 if jax.default_backend() == "cpu" else 512
-    displacement, coefficient = lax.map(one, corners.reshape(-1, 3), batch_size=batch)
+    corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1).astype(np.int32)
+    total = corners.size // 3
+    count = min(total, 32 if jax.default_backend() == "cpu" else 512)
+    arrays = jax.device_put((first, second, corners.reshape(-1, 3)))
+    found = from_tiles(
+        functools.partial(_peaks, *arrays, window=window, count=count), (total, 4), (count, 4), jnp.float32
+    )
     centres = tuple(jnp.asarray(own + (w - 1) / 2, jnp.float32) for own, w in zip(starts, window, strict=True))
-    return Peaks(centres, displacement.reshape(corners.shape), coefficient.reshape(corners.shape[:3]))
+    return Peaks(centres, found[:, :3].reshape(corners.shape), found[:, 3].reshape(corners.shape[:3]))
 
 
 def _trilinear(volume: Array, position: list[Array]) -> Array:
@@ -79,39 +97,40 @@ def _between_nodes(field: Array, voxels: Array, spacing: int, axis: int) -> Arra
     return materialise(before + (at - low).reshape(-1, *[1] * (field.ndim - 1 - axis)) * (after - before))
 
 
-@jax.jit(static_argnames="spacing")
-def block_sums(first: Array, second: Array, field: Array, spacing: int) -> Array:
+@wide_jit("spacing")
+def _layer_sums(first: Array, second: Array, field: Array, corner: Array, *, spacing: int) -> Array:
+    rows, columns = field.shape[1:3]
+    y, x = (jnp.arange(-1, n * spacing + 1, dtype=jnp.float32) for n in (rows, columns))
+    z = corner[1] * spacing + jnp.arange(-1, spacing + 1, dtype=jnp.float32)
+    half = jnp.moveaxis(field, -1, 0)[::-1] / 2
+    for axis, voxels in ((1, z), (3, x), (2, y)):
+        half = _between_nodes(half, voxels, spacing, axis)
+    place = z[:, None, None], y[:, None], x
+    a, b = (
+        materialise(_trilinear(volume, [own + way * shift for own, shift in zip(place, half, strict=True)]))
+        for volume, way in ((first, -1), (second, 1))
+    )
+
+    def moved(volume: Array, axis: int = 0, by: int = 0) -> Array:
+        return lax.dynamic_slice(volume, [1 + by * (axis == 2 - own) for own in range(3)], [n - 2 for n in a.shape])
+
+    def mean(values: Array) -> Array:
+        plane = materialise(sum(list(values), jnp.float32(0)))
+        return plane.reshape(rows, spacing, -1).sum(1).reshape(rows, columns, spacing).sum(2) / spacing**3
+
+    a0, b0 = moved(a), moved(b)
+    shifted = [(a0 * moved(b, axis, by) + moved(a, axis, -by) * b0) / 2 for axis in range(3) for by in (-1, 1)]
+    return jnp.stack([mean(values) for values in (a0, b0, a0 * a0, b0 * b0, a0 * b0, *shifted)])[:, None]
+
+
+def block_sums(first: Array, second: Array, field: np.ndarray, spacing: int) -> Array:
     """Deforms both volumes halfway along a (z, y, x, 3) field with a node per block of `spacing`³ voxels.
 
     Returns (11, z, y, x) means over the blocks: of a, b, a², b² and ab, then for x, y and z of ab with b shifted
     by −1 and +1. One layer of blocks is deformed at a time, so no deformed volume is ever stored.
     """
-    layers, rows, columns = field.shape[:3]
-    y, x = (jnp.arange(-1, n * spacing + 1, dtype=jnp.float32) for n in (rows, columns))
-
-    def layer(index: Array) -> Array:
-        z = index * spacing + jnp.arange(-1, spacing + 1, dtype=jnp.float32)
-        half = jnp.moveaxis(field, -1, 0)[::-1] / 2
-        for axis, voxels in ((1, z), (3, x), (2, y)):
-            half = _between_nodes(half, voxels, spacing, axis)
-        place = z[:, None, None], y[:, None], x
-        a, b = (
-            materialise(_trilinear(volume, [own + way * shift for own, shift in zip(place, half, strict=True)]))
-            for volume, way in ((first, -1), (second, 1))
-        )
-
-        def moved(volume: Array, axis: int = 0, by: int = 0) -> Array:
-            return lax.dynamic_slice(volume, [1 + by * (axis == 2 - own) for own in range(3)], [n - 2 for n in a.shape])
-
-        def mean(values: Array) -> Array:
-            plane = materialise(sum(list(values), jnp.float32(0)))
-            return plane.reshape(rows, spacing, -1).sum(1).reshape(rows, columns, spacing).sum(2) / spacing**3
-
-        a0, b0 = moved(a), moved(b)
-        shifted = [(a0 * moved(b, axis, by) + moved(a, axis, -by) * b0) / 2 for axis in range(3) for by in (-1, 1)]
-        return jnp.stack([mean(values) for values in (a0, b0, a0 * a0, b0 * b0, a0 * b0, *shifted)])
-
-    return jnp.moveaxis(lax.map(layer, jnp.arange(layers)), 1, 0)
+    layer = functools.partial(_layer_sums, first, second, jnp.asarray(field), spacing=spacing)
+    return from_tiles(layer, (11, *field.shape[:3]), (11, 1, *field.shape[1:3]), jnp.float32, most=8)
 
 
 @jax.jit
