@@ -1,5 +1,8 @@
 """The errors that users are meant to read."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and the cause."""
@@ -23,3 +26,18 @@ class OtherResultsError(InputError):
 
 class FramesFailedError(InputError):
     """Some frames of a run failed. The others are finished and saved."""
+
+
+@contextlib.contextmanager
+def naming(source: object) -> Iterator[None]:
+    """Puts a file's name in front of an `InputError` from code that sees only arrays."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{source}: {error}") from error
+
+
+def check_version(found: int, known: int, source: object) -> None:
+    """Refuses a file of a later format than this release knows."""
+    if found > known:
+        raise InputError(f"{source}: format version {found} is from a newer aipr_jax; upgrade to read it")

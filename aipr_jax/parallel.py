@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 
 from aipr_jax.xla import is_traced
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Progress = Callable[[int, int, str], None]  # items done, their total, and a note on what is being done
 
 
@@ -67,7 +68,7 @@ def from_tiles(
     function: functools.partial[Array], shape: Sequence[int], tile: Sequence[int], dtype: DTypeLike, most: int = 32
 ) -> Array:
     """An array whose tiles come from a jitted function of their corner. Under a `jit` or `vmap` it is a plain loop."""
-    corners = tile_corners(shape, tile)
+    corners: Any = tile_corners(shape, tile)
     whole: Any = jnp.zeros(shape, dtype)
     if is_traced((function.args, function.keywords)):
         return lax.scan(lambda whole, corner: (_place(whole, corner, function(corner)), None), whole, corners)[0]

@@ -18,6 +18,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.sightlines import CHUNK, cross_box, lines_in_grid
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
+from aipr_jax.imaging.vertex import vertex
 from aipr_jax.xla import materialise
 
 REACH = 8  # pixels searched on either side of a line
@@ -87,7 +88,7 @@ def _judge(cameras: tuple[int, int], sums: np.ndarray, heights: np.ndarray) -> P
     best = int(profile[1:-1].argmax()) + 1
     before, peak, after = profile[best - 1 : best + 2]
     if peak > max(_CLEAR, before, after):
-        return PairAgreement(cameras, float(best - REACH + (before - after) / (2 * (before - 2 * peak + after))), 0.0)
+        return PairAgreement(cameras, float(best - REACH + vertex(before, peak, after)), 0.0)
     expected = float(np.median(heights) / error)  # a partner adds about its own height
     return PairAgreement(cameras, None, expected if expected > _CLEAR and peak < 0.4 * expected else 0.0)
 

@@ -1,5 +1,6 @@
 """The `aipr` command. Each subcommand parses, calls one library function and prints."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (InputError, OSError, MemoryError) as error:
         console.print(f"error: {str(error) or 'out of memory'}")
         sys.exit(1)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         console.print("interrupted; what was finished is kept, and the same command resumes")
+        if isinstance(interruption.__context__, KeyboardInterrupt):
+            os._exit(130)  # a second Ctrl-C does not wait for the threads that still compute
         sys.exit(130)

@@ -62,6 +62,7 @@ def reconstruct(
     volume: bool = True,
     overwrite: bool = False,
     check_cameras: bool = True,
+    jobs: int | None = None,
     distributed: bool = False,
 ) -> None:
     """Reconstruct the particles of an experiment, frame by frame. The same command resumes a stopped run.
@@ -76,6 +77,7 @@ def reconstruct(
         volume: Write each frame's voxels as well as its particles.
         overwrite: Replace all results that are in the folder.
         check_cameras: Refuse cameras that disagree about where the particles are.
+        jobs: Frames at once on each device; as many as cores and memory allow if not given.
         distributed: Share the frames among the processes of a SLURM or MPI job, through jax.distributed.
     """
     selection = frame_slice(frames)
@@ -88,6 +90,7 @@ def reconstruct(
             out,
             frames=selection,
             overwrite=overwrite,
+            jobs=jobs,
             on_progress=advance,
             method=method,
             iterations=iterations,
@@ -115,6 +118,7 @@ def velocity(
     volume: bool | None = None,
     overwrite: bool = False,
     check_cameras: bool = True,
+    jobs: int | None = None,
     distributed: bool = False,
 ) -> None:
     """From images to velocity. It uses the reconstructions that are in the folder, and resumes a stopped run.
@@ -129,6 +133,7 @@ def velocity(
         volume: Write each frame's voxels; by default only where correlation needs them.
         overwrite: Replace the velocities in the folder, and its reconstructions if they are of other settings.
         check_cameras: As for reconstruct.
+        jobs: As for reconstruct.
         distributed: As for reconstruct.
     """
     selection = frame_slice(frames)
@@ -140,7 +145,14 @@ def velocity(
     )
     with progress_bar("velocity") as advance:
         record = velocity(
-            experiment, out, settings, frames=selection, overwrite=overwrite, on_progress=advance, **reconstruction
+            experiment,
+            out,
+            settings,
+            frames=selection,
+            overwrite=overwrite,
+            jobs=jobs,
+            on_progress=advance,
+            **reconstruction,
         )
     counts = [pair["vectors"]["measured"] for pair in record["pairs"]]
     print(

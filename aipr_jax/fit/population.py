@@ -9,6 +9,7 @@ from aipr_jax.fit.model import Frame, Optics, Swarm
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.search import find_clues, follow
 from aipr_jax.geometry.sightlines import CHUNK
+from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import over_cores
 from aipr_jax.xla import WIDE_VECTORS
 
@@ -65,7 +66,7 @@ def _refined_peaks(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     height = flat[index]
     row, column = np.divmod(index, width)
     before, after = (flat[index + side * np.array([[1], [width]])] for side in (-1, 1))
-    offset = (before - after) / np.minimum(2 * (before + after - 2 * height), -1e-9)
+    offset = vertex(before, height, after)
     return np.array([column + offset[0], row + offset[1], height], np.float32)
 
 

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from aipr_jax.errors import InputError
 
+MAX_VOXELS = 2**31 - 1  # flat indices are int32
+
 
 def box_lattice(bounds: np.ndarray, per_axis: int) -> np.ndarray:
     """(per_axis³, 3) points, evenly spaced from face to face of (3, 2) bounds."""
@@ -89,3 +91,13 @@ class Grid:
         """The (z, y, x) slices that cut `inner` out of a volume on this grid."""
         first = np.rint(self.to_voxels(inner.origin)).astype(int)[::-1].tolist()
         return tuple(slice(start, start + n) for start, n in zip(first, inner.shape, strict=True))
+
+
+def check_indices(count: int, grid: Grid) -> None:
+    """Refuses a grid whose arrays, of `count` values with any padding, are too long to index."""
+    if count > MAX_VOXELS:
+        raise InputError(
+            f"a volume of {' × '.join(map(str, grid.shape[::-1]))} voxels is past the limit of {MAX_VOXELS:,}"
+            f"{', with its padding' * (grid.voxels <= MAX_VOXELS)}. Use smaller bounds or a larger voxel_size; "
+            "--method fit --no-volume, and tracking, have no such limit"
+        )

@@ -8,6 +8,8 @@ import numpy as np
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.grid import Grid
 
+MAX_VECTORS = 2**25
+
 
 class Flag(IntEnum):
     MEASURED = 0
@@ -38,6 +40,11 @@ def vector_grid(grid: Grid, spacing: int) -> Grid:
     if not 1 <= spacing <= min(grid.shape):
         raise InputError(f"a vector spacing of {spacing} voxels does not suit a volume of {grid.shape}")
     depth, rows, columns = (side // spacing for side in grid.shape)
+    if depth * rows * columns > MAX_VECTORS:
+        raise InputError(
+            f"{depth * rows * columns:,} vectors a field are past the limit of {MAX_VECTORS:,}: "
+            f"use a spacing of more than {spacing} voxels, or smaller bounds"
+        )
     return Grid(
         (depth, rows, columns), tuple(grid.to_world([(spacing - 1) / 2] * 3).tolist()), spacing * grid.voxel_size
     )

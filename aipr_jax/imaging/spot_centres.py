@@ -7,6 +7,7 @@ from jax import Array
 from aipr_jax.imaging.filters import dilate, erode, gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
 from aipr_jax.imaging.spot_statistics import find_light
+from aipr_jax.imaging.vertex import vertex
 
 _DENSEST = 0.02  # spots per pixel that are kept
 
@@ -26,9 +27,7 @@ def find_spots(images: np.ndarray, valid: np.ndarray, levels: Levels) -> list[np
         order = np.argsort(-image[row, column])[: int(_DENSEST * usable.sum())]
         row, column, shifts = row[order], column[order], []
         for down, right in ((0, 1), (1, 0)):
-            before, top, after = (
-                np.log(np.maximum(image[row + k * down, column + k * right], 0.01)) for k in (-1, 0, 1)
-            )
-            shifts.append((before - after) / np.minimum(2 * (before - 2 * top + after), -1e-9))
+            samples = np.array([image[row + k * down, column + k * right] for k in (-1, 0, 1)])
+            shifts.append(vertex(*np.log(np.maximum(samples, 0.01))))
         spots.append(np.c_[column + shifts[0], row + shifts[1]])
     return spots

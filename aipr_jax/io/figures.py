@@ -4,7 +4,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from aipr_jax.io.atomic import replacing
+from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import check_writable, replacing
+
+
+def check_picture(path: Path) -> None:
+    """Refuses a name that a user chose for a picture, if it will not do."""
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"{path}: the picture must be a .png, .pdf or .svg file")
+    check_writable(path)
 
 
 def save_figure(figure: Figure, path: Path) -> None:

@@ -39,7 +39,7 @@ class Page:
 
 
 @contextlib.contextmanager
-def _naming(source: object) -> Iterator[None]:
+def _decoding(source: object) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -63,14 +63,14 @@ def looks_like_image(path: Path) -> bool:
 
 def frame_rate(path: Path) -> float | None:
     """Stored frames per second of the event, where the file says."""
-    with _naming(path):
+    with _decoding(path):
         recording = open_recording(path) if is_recording(path) else None
     return recording.rate / recording.step if recording and recording.rate else None
 
 
 def list_pages(path: Path) -> list[Page]:
     """Every frame of a file."""
-    with _naming(path):
+    with _decoding(path):
         if is_recording(path):
             return [Page(path, index) for index in range(open_recording(path).frames)]
         if _signature(path) not in _TIFF:
@@ -102,7 +102,7 @@ def read_image(page: Page | Path | str) -> np.ndarray:
 
 def read_picture(page: Page, *, upright: bool = False) -> Picture:
     """`read_image` with the bit depth. `upright` turns a JPEG as its orientation tag says."""
-    with _naming(page):
+    with _decoding(page):
         signature, bits = _signature(page.path), None
         if not signature:
             raise InputError(f"{page}: the file is empty")

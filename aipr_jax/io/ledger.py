@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import threading
 import time
 import uuid
@@ -12,13 +13,32 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, NonNegativeInt
 
-from aipr_jax.errors import InputError, OtherResultsError
-from aipr_jax.io.atomic import write_json
+from aipr_jax.errors import InputError, OtherResultsError, check_version
+from aipr_jax.io.atomic import check_writable, remove_partial_files, write_json
+from aipr_jax.io.text import read_text
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
+_MAX_BYTES = 2**30  # over a million frames
 _ADVICE = "choose another --out, or pass --overwrite to replace them"
+
+
+class _Done(BaseModel):
+    index: NonNegativeInt
+    stamp: str
+
+
+class _Failed(BaseModel):
+    index: NonNegativeInt
+    error: str
+
+
+class _Record(BaseModel):
+    settings: Record
+    done: list[_Done]
+    failed: list[_Failed]
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,24 @@ class Kind:
     items: str  # "frames" or "pairs"
     stamp: Callable[[int], str | None]  # changes whenever an item's inputs do
     files: Callable[[int], list[Path]]  # an item's results
-    all_files: Callable[[], list[Path]]  # in the folder, from whatever run
+    names: re.Pattern[str]  # of all results
+
+    def all_files(self) -> list[Path]:
+        """In the folder, from whatever run."""
+        return [path for path in self.path.parent.glob("*") if self.names.fullmatch(path.name)]
+
+
+def read_record(path: Path, items: str) -> Record:
+    """The content of a record of "frames" or "pairs"."""
+    try:
+        record = json.loads(read_text(path, _MAX_BYTES))
+        check_version(record["format_version"], FORMAT_VERSION, path)
+        _Record.model_validate(record | {"done": record[items]}, strict=True)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or from another program") from error
+    return record
 
 
 class Ledger:
@@ -53,9 +90,11 @@ class Ledger:
                 )
 
     def __enter__(self) -> "Ledger":
-        self._folder.mkdir(parents=True, exist_ok=True)
+        check_writable(self.kind.path)
         with self._lock:
-            if self._replace and self._others_are_running():
+            if not self._others_are_running():
+                remove_partial_files(self._folder, re.compile(f"{self.kind.names.pattern}|{self.kind.path.name}"))
+            elif self._replace:
                 raise InputError(f"another run is writing to {self._folder}, so its results cannot be overwritten")
             self._presence.acquire()
         return self
@@ -141,21 +180,14 @@ class Ledger:
         if not (self.done or shared or self.kind.all_files()):
             return
         try:
-            record = json.loads(self.kind.path.read_text(encoding="utf-8"))
-            if record.pop("format_version") > FORMAT_VERSION:
-                raise OtherResultsError(f"{self._folder} holds results of a newer aipr_jax: {_ADVICE}")
-            settings = record.pop("settings")
-            changed = [name for name, value in self._settings.items() if value != settings[name]]
-            done, failed = ({e["index"]: e for e in record.pop(name)} for name in (self.kind.items, "failed"))
-            unstamped = [index for index, entry in done.items() if "stamp" not in entry]
-        except (OSError, UnicodeDecodeError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-            message = f"{self._folder} holds results without a readable {self.kind.path.name}: {_ADVICE}"
-            raise OtherResultsError(message) from error
-        if changed or unstamped:
-            raise OtherResultsError(
-                f"{self._folder} holds results made with another {', '.join(changed) or 'program'}: {_ADVICE}"
-            )
-        record.pop("aipr_jax", None)
+            record = read_record(self.kind.path, self.kind.items)
+        except InputError as error:
+            raise OtherResultsError(f"{error}. {self._folder} holds results all the same: {_ADVICE}") from error
+        if changed := [name for name, value in self._settings.items() if value != record["settings"].get(name)]:
+            raise OtherResultsError(f"{self._folder} holds results made with another {', '.join(changed)}: {_ADVICE}")
+        done, failed = ({e["index"]: e for e in record.pop(name)} for name in (self.kind.items, "failed"))
+        for name in ("format_version", "aipr_jax", "settings"):
+            record.pop(name, None)
         self.notes = record | self.notes
         self.done = {index: entry for index, entry in done.items() if index not in self.failed} | self.done
         self.failed = {index: entry for index, entry in (failed | self.failed).items() if index not in self.done}

@@ -5,7 +5,7 @@ from pathlib import Path
 import h5netcdf
 import numpy as np
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, check_version
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.io.atomic import replacing
@@ -34,8 +34,7 @@ def read_volume(path: Path | str) -> tuple[np.ndarray, Grid]:
     """What `write_volume` stored."""
     try:
         with h5netcdf.File(path) as file:
-            if file.attrs["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path}: the volume is from a newer aipr_jax; upgrade to read it")
+            check_version(file.attrs["format_version"], FORMAT_VERSION, path)
             volume, (x, y, z) = file["intensity"][...], (float(file[axis][0]) for axis in "xyz")
             return volume, Grid(volume.shape, (x, y, z), float(file.attrs["voxel_size"]))
     except (OSError, KeyError) as error:

@@ -83,9 +83,10 @@ def match_frames(cameras: Sequence[dict[FrameKey, Page]]) -> tuple[list[tuple[Pa
             )
     numbers = sorted({key[0] for key in everything})
     steps = [(after - before, before, after) for before, after in itertools.pairwise(numbers)]
-    if gaps := [f"{before} to {after}" for step, before, after in steps if step > min(steps)[0]]:
+    step = min(steps)[0] if steps else 1
+    if gaps := [f"{before} to {after}" for own, before, after in steps if own > step]:
         log.warning("every camera's frame numbers jump from %s; results are numbered by place", ", ".join(gaps[:5]))
-    keys, step = sorted(everything), min(steps)[0] if steps else 1
+    keys = sorted(everything)
     within = {part: i for i, part in enumerate(sorted({key[1:] for key in keys}))}
     ticks = [-((numbers[0] - key[0]) // step) * len(within) + within[key[1:]] for key in keys]
     return [tuple(frames[key] for frames in cameras) for key in keys], Timeline(ticks, len(within) == 2)

@@ -7,11 +7,11 @@ from aipr_jax.errors import InputError
 MAX_BYTES = 64 * 2**20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if not path.is_file():
         raise InputError(f"{path}: there is no such file")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: a text file of over {MAX_BYTES // 2**20} MB is past the limit")
+    if path.stat().st_size > limit:
+        raise InputError(f"{path}: a text file of over {limit // 2**20} MB is past the limit")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

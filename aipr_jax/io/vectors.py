@@ -9,7 +9,7 @@ import h5netcdf
 import h5py
 import numpy as np
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, check_version
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.vectors import Flag, VectorField
 from aipr_jax.io.atomic import replacing
@@ -40,8 +40,7 @@ def read_field(path: Path | str) -> VectorField:
     """What `aipr velocity` stored for one pair of frames."""
     try:
         with h5py.File(path) as file:
-            if file.attrs["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path}: the field is from a newer aipr_jax; upgrade to read it")
+            check_version(file.attrs["format_version"], FORMAT_VERSION, path)
             root, points = file["VTKHDF"].attrs, file["VTKHDF/PointData"]
             grid = Grid(points["flag"].shape, tuple(root["Origin"].tolist()), float(root["Spacing"][0]))
             return VectorField(grid, points[file.attrs["vectors"]][:], points["sigma"][:], points["flag"][:])

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import replacing
 
 FORMAT_VERSION = 1
@@ -47,6 +47,5 @@ def read_weights(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     if metadata.get("sha256") != _digest(arrays, metadata["aipr_jax"]):
         raise InputError(f"{path}: the model file is damaged (its checksum does not match)")
     description = json.loads(metadata["aipr_jax"])
-    if description.pop("format_version") > FORMAT_VERSION:
-        raise InputError(f"{path}: the model is from a newer aipr_jax; upgrade to read it")
+    check_version(description.pop("format_version"), FORMAT_VERSION, path)
     return arrays, description

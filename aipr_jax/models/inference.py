@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from aipr_jax.models.convolution import STEP, convolve_rod, rod_weights
@@ -19,7 +20,7 @@ TILE = (160, 80, 160)  # z, y, x
 _MOST_THREADS = 8  # each holds a tile of about 0.3 GB
 
 
-def _inside(first: Array, counts: Sequence[int], shape: Sequence[int]) -> Array:
+def _inside(first: Array | Sequence[Array], counts: Sequence[int], shape: Sequence[int]) -> Array:
     """(z, y, 1, x) which voxels of a block, from its `first` one on, lie in a volume of that shape."""
     z, y, x = ((at := first[axis] + jnp.arange(n)) == at.clip(0, shape[axis] - 1) for axis, n in enumerate(counts))
     return z[:, None, None, None] & y[:, None, None] & x
@@ -83,7 +84,7 @@ def _tile(variables: Variables, volume: Array, corner: Array, *, sides: tuple[in
     return finish(lax.platform_dependent(layers, cut(len(layers)), first, cpu=on_cpu, default=elsewhere), cut(0))
 
 
-def run_network(variables: Variables, volume: Array, finish: Finish, largest: Sequence[int]) -> Array:
+def run_network(variables: Variables, volume: Array | np.ndarray, finish: Finish, largest: Sequence[int]) -> Array:
     """The `finish` of the logits of a (z, y, x) or (z, y, inputs, x) volume.
 
     Tiles have up to `largest` voxels along z, y and x, and real neighbours as wide as the network reaches.
@@ -104,7 +105,7 @@ def _intensity(logits: Array, _inputs: Array) -> Array:
     return jax.nn.sigmoid(logits[:, :, 0])
 
 
-def predict(variables: Variables, volume: Array, *, tile: int = TILE[2]) -> Array:
+def predict(variables: Variables, volume: Array | np.ndarray, *, tile: int = TILE[2]) -> Array:
     """What `ParticleNet.apply` gives for one (z, y, x) or (z, y, x, inputs) volume, from tiles up to `tile` wide."""
     largest = [-(-side * tile // TILE[2]) for side in TILE]
     return run_network(variables, volume.mT if volume.ndim == 4 else volume, _intensity, largest)

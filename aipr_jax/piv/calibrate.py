@@ -13,7 +13,7 @@ import numpy as np
 from aipr_jax.calibration.markers import MarkerFit
 from aipr_jax.calibration.outliers import fit_without_outliers
 from aipr_jax.calibration.target import Dots, find_dots
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.io.folders import find_images, natural_order
 from aipr_jax.io.images import looks_like_image, read_image
@@ -94,11 +94,9 @@ def target_markers(
     points, pixels = [], []
     for i, (path, depth) in enumerate(zip(images, depths, strict=True)):
         image = read_image(path)
-        try:
+        with naming(path):
             dots = find_dots(image)
             steps = (dots.indices - _origin(dots, origins[i] if origins else None)) @ np.transpose(ways)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
         points.append(np.c_[pitch * steps, np.full(len(steps), depth)])
         pixels.append(dots.pixels)
     return Markers(np.concatenate(points), np.concatenate(pixels))
@@ -177,11 +175,9 @@ def calibrate(
 
 
 def _fit(source: Path | str, markers: Markers, path: Path) -> Calibration:
-    try:
+    with naming(source):
         fit, outliers = fit_without_outliers(markers.points, markers.pixels)
         check_fit(fit, markers.points[~outliers])
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
     miss = np.linalg.norm(markers.pixels - fit.camera.project(markers.points), axis=1)
     for i in np.flatnonzero(outliers)[:20]:
         log.warning("%s: left out the marker at %s, %.1f pixels off", source, markers.points[i].tolist(), miss[i])

@@ -8,15 +8,25 @@ import numpy as np
 
 from aipr_jax.calibration.approximation import approximate
 from aipr_jax.calibration.markers import MarkerFit, fit_camera
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.io.camera_files import read_camera_file
 from aipr_jax.io.camera_files.parts import CameraFile
-from aipr_jax.io.markers import METRES, read_markers
+from aipr_jax.io.markers import METRES, Markers, read_markers
 
 log = logging.getLogger(__name__)
 
 WORST_MARKER_RMS = 5.0  # pixels
 _WORST_APPROXIMATION = 0.1  # pixels
+
+
+def read_calibration(
+    path: Path, unit: str, columns: str | None = None, parameters: Path | None = None, addpar: Path | None = None
+) -> CameraFile | Markers:
+    """Whichever the file holds, in `unit`."""
+    if columns or (file := read_camera_file(path, parameters=parameters, addpar=addpar)) is None:
+        return read_markers(path, columns=columns, unit=unit)
+    with naming(path):
+        return _in_unit(file, unit)
 
 
 def load_camera(
@@ -34,20 +44,16 @@ def load_camera(
     The other arguments are the experiment file's keys of the same names, and the (rows, columns) of the images.
     """
     path, bounds = Path(path), np.asarray(bounds, float)
-    file = None if columns else read_camera_file(path, parameters=parameters, addpar=addpar)
-    markers = read_markers(path, columns=columns, unit=unit) if file is None else None
-    try:
-        if markers is not None:
-            fit = fit_camera(markers.points, markers.pixels, bounds)
-            check_fit(fit, markers.points)
+    file = read_calibration(path, unit, columns, parameters, addpar)
+    with naming(path):
+        if isinstance(file, Markers):
+            fit = fit_camera(file.points, file.pixels, bounds)
+            check_fit(fit, file.points)
             log.info(
-                "%s: %s from %d markers, residual %.3f pixels rms", path.name, fit.model, len(markers.points), fit.rms
+                "%s: %s from %d markers, residual %.3f pixels rms", path.name, fit.model, len(file.points), fit.rms
             )
             return fit
-        assert file is not None
-        fit = _from_file(in_unit(file, unit), bounds)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        fit = _from_file(file, bounds)
     if image_shape and file.image_shape and tuple(image_shape) != file.image_shape:
         log.warning("%s is for images of %s rows and columns, but these have %s", path, file.image_shape, image_shape)
     if file.camera is None:
@@ -64,7 +70,7 @@ def check_fit(fit: MarkerFit, points: np.ndarray) -> None:
         )
 
 
-def in_unit(file: CameraFile, unit: str) -> CameraFile:
+def _in_unit(file: CameraFile, unit: str) -> CameraFile:
     """The same camera for world points in another unit of length. One that names none is taken to be in this one."""
     if file.unit in (None, unit):
         return file

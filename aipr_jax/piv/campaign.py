@@ -1,6 +1,7 @@
 """Works through many frames: on every local device at once, with reading and writing beside the computation."""
 
 import contextlib
+import logging
 import queue
 import threading
 from collections import deque
@@ -12,6 +13,8 @@ import jax
 
 from aipr_jax.errors import FramesFailedError, InputError, OtherResultsError, ReconstructionError
 from aipr_jax.io.ledger import Ledger, Record
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Outcome = tuple[Record, Callable[[bool], None]]  # an item's entry in the record, and what writes its results
@@ -32,10 +35,14 @@ def run_campaign(
     read: Callable[[int], Item],
     compute: Callable[[int, Item, Any], Outcome],
     on_progress: Progress,
+    jobs: int = 1,
 ) -> None:
-    """Calls `compute` with an index, what `read` gave for it, and a free device. Bad items do not stop the rest."""
-    free, stop = queue.SimpleQueue[Any](), threading.Event()
-    for device in jax.local_devices():
+    """Calls `compute` with an index, what `read` gave for it, and a device, which takes `jobs` items at once.
+
+    Bad items do not stop the rest.
+    """
+    devices, free, stop, writer = jax.local_devices(), queue.SimpleQueue[Any](), threading.Event(), threading.Lock()
+    for device in devices * jobs:
         free.put(device)
 
     def work(index: int, turn: threading.Event, next_turn: threading.Event) -> None:
@@ -47,21 +54,29 @@ def run_campaign(
                 next_turn.set()
                 if stop.is_set():
                     return
-                held.enter_context(jax.default_device(device))
+                if device != devices[0]:  # naming the default one would have everything traced again
+                    held.enter_context(jax.default_device(device))
                 outcome = compute(index, item, device)
-            ledger.commit(index, *outcome)
-        except (OtherResultsError, OSError, KeyboardInterrupt):
-            stop.set()
-            raise
+                del item
+                with writer:  # a slow disk holds the work up, so that results do not pile up in memory
+                    if ledger.done:  # the first result's picture would slow the next one down
+                        held.close()
+                    ledger.commit(index, *outcome)
         except InputError as error:
+            if isinstance(error, OtherResultsError):
+                stop.set()
+                raise
             ledger.fail(index, error)
             if isinstance(error, ReconstructionError) and not ledger.done and len(ledger.failed) >= _HOPELESS:
                 stop.set()
+        except BaseException:
+            stop.set()
+            raise
         finally:
             turn.wait()
             next_turn.set()
 
-    threads, running = jax.local_device_count() + 2, deque[Future[None]]()  # one more reads, and one writes
+    threads, running = len(devices) * jobs + 2, deque[Future[None]]()  # one more reads, and one writes
     (turn := threading.Event()).set()
     with ThreadPoolExecutor(threads) as workers:
         try:
@@ -71,6 +86,10 @@ def run_campaign(
                 if done > 0 and running:
                     running.popleft().result()
                     on_progress(done, len(pending))
+        except KeyboardInterrupt:
+            stop.set()
+            log.info("finishing the %s in hand; press Ctrl-C again to stop at once", ledger.kind.items)
+            raise
         finally:
             stop.set()
 

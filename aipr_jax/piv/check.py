@@ -10,6 +10,7 @@ import psutil
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.rays import pixels_per_unit, sees
+from aipr_jax.io.figures import check_picture
 from aipr_jax.piv.calibration_plots import draw_views
 from aipr_jax.piv.pipeline import prepare_experiment
 from aipr_jax.piv.recording import load_experiment
@@ -31,8 +32,9 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
     """Yields findings as they come, and draws what each camera sees. Raises what would stop `reconstruct`."""
     experiment, chosen, picture = load_experiment(path), Settings(**settings), Path(picture)
     grid, count, unit = experiment.grid, len(experiment.frames), experiment.file.volume.unit
-    if picture.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise InputError(f"{picture}: the picture must be a .png, .pdf or .svg file")
+    if picture.resolve() in experiment.inputs():
+        raise InputError(f"{picture} is an input, and is never replaced: choose another --out")
+    check_picture(picture)
     yield f"Frames: {count:,}, from {experiment.frames[0][0]} to {experiment.frames[-1][0]}"
     yield f"Volume: {' × '.join(map(str, grid.counts))} voxels of {grid.voxel_size:g} {unit}"
     titles = [

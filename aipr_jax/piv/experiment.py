@@ -15,10 +15,11 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     ValidationError,
 )
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.markers import METRES
 from aipr_jax.io.text import read_text
@@ -90,7 +91,7 @@ class TimingTable(_Table):
 
 
 class ExperimentFile(_Table):
-    format_version: int = Field(default=1, ge=1, le=FORMAT_VERSION)
+    format_version: PositiveInt = 1
     camera: list[CameraTable] = Field(min_length=2)
     volume: VolumeTable
     timing: TimingTable = TimingTable()
@@ -102,7 +103,10 @@ _KEYS = sorted({key for table in (CameraTable, VolumeTable, TimingTable, Experim
 def read_experiment_file(path: Path) -> ExperimentFile:
     """Parses and checks the TOML. Keys may be in any letter case."""
     try:
-        return ExperimentFile.model_validate(_lower_keys(tomllib.loads(read_text(path)), path))
+        content = _lower_keys(tomllib.loads(read_text(path)), path)
+        if isinstance(version := content.get("format_version"), int):
+            check_version(version, FORMAT_VERSION, path)
+        return ExperimentFile.model_validate(content)
     except tomllib.TOMLDecodeError as error:
         hint = f"; {_BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
         raise InputError(f"{path}: not valid TOML: {error}{hint}") from error

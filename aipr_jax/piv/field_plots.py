@@ -9,6 +9,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.io.figures import literal
 
 _ARROWS = 28  # along the longer side
+_MARGINS = dict(left=0.06, right=0.89, top=0.95, bottom=0.08, wspace=0.18, hspace=0.35)
 
 
 def draw_planes(
@@ -23,8 +24,8 @@ def draw_planes(
     known = abs(colour[np.isfinite(colour)])
     top = (np.quantile(known, 0.99) if len(known) else 0) or 1
     longest = (np.quantile(np.linalg.norm(vectors[tuple(present.T)], axis=1), 0.95) if len(present) else 0) or 1
-    figure = Figure(figsize=(14, 7), layout="constrained")
-    panels, step = figure.subplot_mosaic("AB;AC"), -(-max(grid.shape) // _ARROWS)
+    figure = Figure(figsize=(14, 7))
+    panels, step = figure.subplot_mosaic("AB;AC", gridspec_kw=_MARGINS), -(-max(grid.shape) // _ARROWS)
     for axes, (right, up, normal) in zip(panels.values(), ((0, 1, 2), (0, 2, 1), (1, 2, 0)), strict=True):
         index, across, upwards = middle[2 - normal], grid.coordinates(right), grid.coordinates(up)
         shades, arrows = colour.take(index, 2 - normal)[..., normal], vectors.take(index, 2 - normal)[::step, ::step]
@@ -48,8 +49,8 @@ def draw_planes(
             scale=scale,
         )
         axes.set(xlabel=literal(f"{'xyz'[right]} ({unit})"), ylabel=literal(f"{'xyz'[up]} ({unit})"))
-        axes.set_title(literal(f"{'xyz'[normal]} = {grid.coordinates(normal)[index]:.4g} {unit}"))
-    figure.colorbar(shown, ax=list(panels.values()), shrink=0.7, label=literal(label))
+        axes.set_title(literal(f"{'xyz'[normal]} = {grid.coordinates(normal)[index]:.4g} {unit}"), y=1)
+    figure.colorbar(shown, figure.add_axes((0.92, 0.2, 0.015, 0.6)), label=literal(label))
     return figure
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from aipr_jax.imaging.filters import convolve, gaussian_blur
@@ -89,7 +90,7 @@ def _next_cells(correction: Array, inputs: Array) -> Array:
     return jax.nn.sigmoid(corrected_logits(correction, inputs)).astype(jnp.float16)
 
 
-def apply_stage(variables: Variables, inputs: Array, shape: tuple[int, int, int]) -> Array:
+def apply_stage(variables: Variables, inputs: Array | np.ndarray, shape: tuple[int, int, int]) -> Array:
     """The next (z, y, x) estimate, as float16."""
     return from_cells(run_network(variables, inputs, _next_cells, _TILE), shape)
 

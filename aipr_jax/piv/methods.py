@@ -7,31 +7,28 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
-import psutil
 from jax import Array
 
-from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.levels import clean_signal
+from aipr_jax.piv.capacity import check_memory
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
 from aipr_jax.tomo.mart import mart, mlos, sf_mart
 from aipr_jax.tomo.peaks import find_particles
 from aipr_jax.tomo.projection import project
-from aipr_jax.tomo.projector import MAX_VOXELS, Projector, make_projector
+from aipr_jax.tomo.projector import Projector, make_projector
 from aipr_jax.xla import wide_jit
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_VOXEL = {"mlos": 11, "mart": 11, "sf-mart": 11, "aipr": 15, "aipr-loop": 30, "fit": 4}
 _SIDE_MARGIN = 0.25  # of the distance that a line of sight moves sideways; the rays' shares do the rest
 _NEGLIGIBLE_CROWDING = 0.02
-_mlos, _mart, _sf_mart = map(wide_jit(), (mlos, mart, sf_mart))
+_mlos, _mart, _sf_mart = wide_jit()(mlos), wide_jit()(mart), wide_jit()(sf_mart)
 
 Solver = Callable[[Array, Projector], Array]  # from cleaned images to a volume
 
@@ -52,21 +49,6 @@ class Reconstruction:
 FrameMethod = Callable[[np.ndarray, Array, float], Reconstruction]
 
 
-def check_memory(grid: Grid, settings: Settings) -> None:
-    """Refuses a grid that the method cannot hold."""
-    if settings.method == "fit" and not settings.volume:
-        return
-    needed = grid.voxels * _BYTES_PER_VOXEL[settings.method]
-    on_device = None if settings.method == "fit" else (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    available = on_device or psutil.virtual_memory().available
-    if needed > available or grid.voxels > MAX_VOXELS:
-        raise InputError(
-            f"a volume of {' × '.join(map(str, grid.shape[::-1]))} voxels cannot fit in memory: "
-            f"{settings.method} needs {needed / 1e9:.3g} GB of {available / 1e9:.3g} GB available, and the limit is "
-            f"{MAX_VOXELS:,} voxels. Use smaller bounds, a larger voxel_size, or --method fit --no-volume"
-        )
-
-
 def _solver(settings: Settings, survey: Survey, magnification: float) -> Solver:
     if settings.method == "mlos":
         return _mlos
@@ -84,7 +66,7 @@ def volume_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, setting
     working = grid.widened(survey.margins(_SIDE_MARGIN) * widens)
     if working != grid:
         log.info("particles go on outside the volume: working on %s voxels (z, y, x)", working.shape)
-    check_memory(working, settings)
+    check_memory(working, settings.work)
     solve = _solver(settings, survey, pixels_per_voxel(cameras, grid))
     projector = make_projector(cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens)
     # MLOS goes with a particle's brightness to the power of the number of cameras.

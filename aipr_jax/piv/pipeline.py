@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ import numpy as np
 from aipr_jax.errors import InputError, NoParticlesError
 from aipr_jax.io.ledger import Ledger, Record
 from aipr_jax.io.results import write_particles, write_volume
+from aipr_jax.parallel import quiet
 from aipr_jax.piv.campaign import Outcome, Progress, own_share, raise_failures, run_campaign
+from aipr_jax.piv.capacity import frames_at_once
 from aipr_jax.piv.methods import Reconstruction
 from aipr_jax.piv.plots import draw_overview
 from aipr_jax.piv.reconstructor import Reconstructor, prepare
@@ -32,7 +34,8 @@ def reconstruct(
     *,
     frames: slice = slice(None),
     overwrite: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    jobs: int | None = None,
+    on_progress: Progress = quiet,
     **settings: Any,
 ) -> Record:
     """Reconstructs an experiment's frames into the folder `out`, and returns the content of its run.json.
@@ -45,13 +48,14 @@ def reconstruct(
         out: the result folder.
         frames: places in the sequence, from 0.
         overwrite: whether to replace all results in `out`.
+        jobs: frames at once on each device; by default as many as cores and memory allow.
         on_progress: called with the frames done and their total.
         settings: the fields of `Settings`: method, iterations, model, volume, check_cameras.
     """
     chosen, out = Settings(**settings), Path(out)
-    experiment = experiment if isinstance(experiment, Experiment) else load_experiment(experiment)
+    experiment = load_experiment(experiment)
     selected = own_share(experiment.select(frames))
-    ledger = reconstruct_frames(experiment, out, chosen, selected, overwrite, on_progress)
+    ledger = reconstruct_frames(experiment, out, chosen, selected, overwrite, jobs, on_progress)
     raise_failures(ledger, selected)
     return ledger.record
 
@@ -62,9 +66,11 @@ def reconstruct_frames(
     settings: Settings,
     selected: Sequence[int],
     overwrite: bool,
+    jobs: int | None,
     on_progress: Progress,
 ) -> Ledger:
     """`reconstruct` for any frames, with its failures only listed."""
+    jobs = frames_at_once(experiment.grid, experiment.valid.size, settings.work, jobs)
     ledger = open_record(experiment, out, settings, overwrite)
     pending = ledger.pending(selected)
     if len(pending) < len(selected):
@@ -89,7 +95,7 @@ def reconstruct_frames(
 
     on_progress(0, len(pending))
     with ledger:
-        run_campaign(ledger, pending, experiment.read_frame, compute, on_progress)
+        run_campaign(ledger, pending, experiment.read_frame, compute, on_progress, jobs)
     return ledger
 
 

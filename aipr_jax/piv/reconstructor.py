@@ -11,8 +11,9 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.levels import remove_background, spot_mask
+from aipr_jax.piv.capacity import check_memory
 from aipr_jax.piv.fit_method import fit_method
-from aipr_jax.piv.methods import FrameMethod, Reconstruction, check_memory, volume_method
+from aipr_jax.piv.methods import FrameMethod, Reconstruction, volume_method
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey, check_agreement, check_coverage, survey_rig
 
@@ -65,7 +66,7 @@ def prepare(
         )
     images = _as_counts(images, (len(cameras), *np.shape(images)[1:]))
     valid = np.broadcast_to(True if valid is None else np.asarray(valid, bool), images.shape)
-    check_memory(grid, chosen)
+    check_memory(grid, chosen.work)
     coverage = check_coverage(cameras, grid, valid)
     survey = survey_rig(images, cameras, grid, valid)
     if chosen.check_cameras:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from aipr_jax.calibration.markers import MarkerFit
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit
@@ -36,6 +36,11 @@ class Experiment:
     def cameras(self) -> list[Camera]:
         return [fit.camera for fit in self.fits]
 
+    def inputs(self) -> set[Path]:
+        """The resolved paths of all files that it names."""
+        named = (self.path.parent / name for t in self.file.camera for name in (t.calibration, t.mask) if name)
+        return {path.resolve() for path in {self.path, *named, *(p.path for pages in self.frames for p in pages)}}
+
     def select(self, frames: slice) -> range:
         if not (selected := range(len(self.frames))[frames]):
             raise InputError(f"{self.path} has frames 0:{len(self.frames)}, and none of those asked for")
@@ -58,8 +63,10 @@ class Experiment:
         return images
 
 
-def load_experiment(path: Path | str) -> Experiment:
+def load_experiment(path: Experiment | Path | str) -> Experiment:
     """Reads an experiment file, fits its cameras and finds its frames. Images are read when asked for."""
+    if isinstance(path, Experiment):
+        return path
     path = Path(path)
     file = read_experiment_file(path)
     frames, timeline = match_frames([find_frames(path.parent, table.images, table.pages_used) for table in file.camera])
@@ -140,10 +147,8 @@ def _usable_pixels(path: Path, j: int, table: CameraTable, shape: tuple[int, ...
 def _make_grid(path: Path, file: ExperimentFile, fits: tuple[MarkerFit, ...]) -> Grid:
     volume = file.volume
     pixel = 1 / np.median([pixels_per_unit(fit.camera, fit.bounds.mean(1)) for fit in fits])
-    try:
+    with naming(path):
         grid = Grid.from_bounds(volume.x, volume.y, volume.z, volume.voxel_size or float(f"{pixel:.3g}"))
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
     covered = np.stack([np.max([f.bounds[:, 0] for f in fits], 0), np.min([f.bounds[:, 1] for f in fits], 0)], 1)
     for name, (low, high), (lowest, highest) in zip("xyz", grid.bounds, covered, strict=True):
         if max(lowest - low, high - highest) > 0.15 * (highest - lowest):

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import h5netcdf
 import numpy as np
@@ -13,8 +14,7 @@ from matplotlib.figure import Figure
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.atomic import replacing
-from aipr_jax.io.ledger import Record
-from aipr_jax.io.text import read_text
+from aipr_jax.io.ledger import Record, read_record
 from aipr_jax.io.vectors import read_field
 from aipr_jax.piv.field_plots import draw_planes, draw_series
 from aipr_jax.piv.run_record import RECORD_FILE
@@ -86,12 +86,9 @@ def _summary(run: Record, flow: Record | None) -> Iterator[tuple[str, str]]:
 def write_report(out: Path | str) -> Path:
     """Writes report.html into a folder of `reconstruct` or `velocity`."""
     out = Path(out)
-    try:
-        run = json.loads(read_text(out / RECORD_FILE))
-        flow = json.loads(read_text(out / VELOCITY_RECORD)) if (out / VELOCITY_RECORD).exists() else {}
-    except json.JSONDecodeError as error:
-        raise InputError(f"{out}: its {RECORD_FILE} or {VELOCITY_RECORD} is damaged") from error
-    if not run.get("frames"):
+    run = read_record(out / RECORD_FILE, "frames")
+    flow: Any = read_record(out / VELOCITY_RECORD, "pairs") if (out / VELOCITY_RECORD).exists() else {}
+    if not run["frames"]:
         raise InputError(f"{out} holds no finished frames")
     failures = [
         f"{noun} {f['index']}: {f['error']}"

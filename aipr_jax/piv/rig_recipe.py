@@ -23,7 +23,7 @@ def rig_recipe(experiment: Experiment | Path | str) -> Recipe:
     Seeding, each camera's spot widths, noise and saturation are measured on its first frame. The spread of the
     particles' brightness and size is not, and is drawn from a wide range.
     """
-    experiment = experiment if isinstance(experiment, Experiment) else load_experiment(experiment)
+    experiment = load_experiment(experiment)
     cameras, grid = experiment.cameras, experiment.grid
     check_coverage(cameras, grid, experiment.valid)
     survey = survey_rig(experiment.read_frame(0), cameras, grid, experiment.valid)

@@ -73,7 +73,7 @@ def open_record(experiment: Experiment, out: Path, settings: Settings, overwrite
         "frames",
         lambda index: frame_stamp(experiment, index),
         lambda index: [particles_file(out, index), *[volume_file(out, index)] * settings.volume],
-        lambda: [path for path in out.glob("*") if _RESULT.fullmatch(path.name)],
+        _RESULT,
     )
     ledger = Ledger(kind, resolved_settings(experiment, settings), overwrite=overwrite)
     ledger.notes |= {"conventions": _CONVENTIONS, "dt": experiment.file.timing.dt}

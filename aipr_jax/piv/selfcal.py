@@ -11,10 +11,10 @@ from scipy.spatial import KDTree
 
 from aipr_jax.calibration.matching import Spots
 from aipr_jax.calibration.self_calibration import SelfCalibration, self_calibrate
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.imaging.levels import measure_levels
 from aipr_jax.imaging.spot_centres import find_spots
-from aipr_jax.io.atomic import write_json
+from aipr_jax.io.atomic import check_writable, write_json
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.piv.calibration_plots import draw_disparity
 from aipr_jax.piv.experiment import CameraTable, write_experiment_file
@@ -56,13 +56,13 @@ def _spots(experiment: Experiment, selected: range) -> Iterator[tuple[int, Spots
 
 
 def _check_out(experiment: Experiment, out: Path, names: list[str], overwrite: bool) -> None:
-    folder = experiment.path.parent
-    inputs = {path.resolve() for path in (experiment.path, *(folder / t.calibration for t in experiment.file.camera))}
+    inputs = experiment.inputs()
     for path in (out / name for name in names):
         if path.resolve() in inputs:
             raise InputError(f"{path} is an input, and is never replaced: choose another --out")
         if path.exists() and not overwrite:
             raise InputError(f"{path} exists: choose another --out, or pass --overwrite")
+    check_writable(out / names[0])
 
 
 def _moved(table: CameraTable, folder: Path, out: Path, calibration: str) -> CameraTable:
@@ -91,11 +91,11 @@ def selfcal(
 
     Beside it go the cameras, disparity.png and selfcal.json. A quarter of the frames only judge the result.
     """
-    experiment, out = experiment if isinstance(experiment, Experiment) else load_experiment(experiment), Path(out)
+    experiment, out = load_experiment(experiment), Path(out)
     names = [f"cam{j}.json" for j in range(1, len(experiment.fits) + 1)]
     _check_out(experiment, out, [*names, "experiment.toml", "selfcal.json", "disparity.png"], overwrite)
     selected, grid, unit = experiment.select(frames), experiment.grid, experiment.file.volume.unit
-    try:
+    with naming(experiment.path):
         check_coverage(experiment.cameras, grid, experiment.valid)
         spots = dict(sorted(_spots(experiment, selected), key=lambda frame: frame[0]))
         if not spots:
@@ -108,8 +108,6 @@ def selfcal(
             first, *others = spots[judging[0]]
             halves = [[np.delete(first, np.s_[::4], 0), *others]], [[first[::4], *others]]
         result = self_calibrate(experiment.cameras, grid, *halves)
-    except InputError as error:
-        raise type(error)(f"{experiment.path}: {error}") from error
     before, after = median_disparity(result.before), median_disparity(result.after)
     tables = [
         _moved(t, experiment.path.parent, out, name) for t, name in zip(experiment.file.camera, names, strict=True)

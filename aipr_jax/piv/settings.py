@@ -26,6 +26,11 @@ class Settings:
         return (self.iterations or 10) if self.method in ("mart", "sf-mart") else None
 
     @property
+    def work(self) -> str:
+        """What decides the memory needed."""
+        return "fit --no-volume" if self.method == "fit" and not self.volume else self.method
+
+    @property
     def is_learned(self) -> bool:
         return self.method in ("aipr", "aipr-loop")
 

@@ -8,15 +8,14 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from aipr_jax.calibration.outliers import fit_without_outliers
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.grid import box_lattice
 from aipr_jax.io.atomic import replacing
-from aipr_jax.io.camera_files import read_camera_file
 from aipr_jax.io.camera_files.parts import CameraFile
 from aipr_jax.io.images import read_image
-from aipr_jax.io.markers import read_markers
+from aipr_jax.io.markers import Markers
 from aipr_jax.io.sequences import find_frames
-from aipr_jax.piv.cameras import in_unit
+from aipr_jax.piv.cameras import read_calibration
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, experiment_text
 
 _ADVICE = """
@@ -35,10 +34,10 @@ _ADVICE = """
 
 
 def _camera(path: Path, unit: str) -> CameraFile:
-    if (file := read_camera_file(path)) is not None:
-        return in_unit(file, unit)
-    markers = read_markers(path, unit=unit)
-    fit, _ = fit_without_outliers(markers.points, markers.pixels)
+    if not isinstance(file := read_calibration(path, unit), Markers):
+        return file
+    with naming(path):
+        fit, _ = fit_without_outliers(file.points, file.pixels)
     return CameraFile(fit.model, fit.camera.project, bounds=fit.bounds)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.history import write_history
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.models.inference import predict
@@ -93,6 +94,7 @@ def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress
     Leaves model.safetensors, metrics.csv and learning_curve.png there. With several processes, all call this alike.
     """
     run = _Run(recipe, schedule, Path(out), on_progress, [])
+    check_writable(run.out / MODEL_FILE)
     stages = (_train_aipr(run),) if schedule.method == "aipr" else tuple(_train_loop(run))
     model = Model(schedule.method, stages, recipe.description, asdict(schedule))
     if jax.process_index() == 0:

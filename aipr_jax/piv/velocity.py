@@ -1,7 +1,6 @@
 """From an experiment file to velocity: reconstructs what is missing, then measures each pair of frames."""
 
 import contextlib
-import json
 import logging
 import re
 import time
@@ -12,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from aipr_jax.errors import FramesFailedError, InputError, NoMatchError, OtherResultsError
+from aipr_jax.errors import FramesFailedError, InputError, NoMatchError, OtherResultsError, naming
 from aipr_jax.geometry.vectors import Flag, VectorField
-from aipr_jax.io.ledger import Kind, Ledger, Record
+from aipr_jax.io.ledger import Kind, Ledger, Record, read_record
 from aipr_jax.io.results import read_particles, write_matches
 from aipr_jax.io.vectors import write_field
+from aipr_jax.parallel import Progress, quiet
 from aipr_jax.piv.campaign import Outcome, own_share, raise_failures, run_campaign
-from aipr_jax.piv.pair_methods import Frame, measure_pair, read_frame
+from aipr_jax.piv.capacity import check_memory, frames_at_once
+from aipr_jax.piv.pair_methods import measure_pair
 from aipr_jax.piv.pairing import check_evenly_spaced, choose_pairing, find_pairs
 from aipr_jax.piv.pipeline import reconstruct_frames
 from aipr_jax.piv.recording import Experiment, load_experiment
@@ -32,13 +33,14 @@ from aipr_jax.velocimetry.particle_field import default_spacing
 log = logging.getLogger(__name__)
 
 _RESULT = re.compile(rf"velocity_\d{{6,}}\.vtkhdf|matches_\d{{6,}}\.csv|{re.escape(SERIES_FILE)}")
+_Measured = tuple[VectorField, np.ndarray | None, float]  # displacements, matches and seconds
 
 
 def _reconstruction_settings(out: Path, given: dict[str, Any], technique: str | None) -> Settings:
     """What is not given follows the reconstructions that are already in the folder."""
     given, earlier = {name: value for name, value in given.items() if value is not None}, {}
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # the ledger names a damaged record
-        record = json.loads((out / RECORD_FILE).read_text(encoding="utf-8"))
+    with contextlib.suppress(InputError, KeyError):  # the ledger names a damaged record
+        record = read_record(out / RECORD_FILE, "frames")
         if record["frames"] and given.get("method", record["settings"]["method"]) == record["settings"]["method"]:
             earlier = {name: record["settings"][name] for name in ("method", "iterations", "volume")}
     needs_volumes = given.get("method", DEFAULT_METHOD) != "fit" and technique != "tracking"
@@ -52,9 +54,7 @@ def _ledger(experiment: Experiment, out: Path, chosen: Settings, settings: Veloc
     def files(index: int) -> list[Path]:
         return [field_file(out, index), *[out / f"matches_{index:06d}.csv"] * (settings.technique == "tracking")]
 
-    kind = Kind(
-        out / VELOCITY_RECORD, "pairs", stamp, files, lambda: [p for p in out.glob("*") if _RESULT.fullmatch(p.name)]
-    )
+    kind = Kind(out / VELOCITY_RECORD, "pairs", stamp, files, _RESULT)
     resolved = {
         **asdict(settings),
         "dt": experiment.file.timing.dt,
@@ -70,7 +70,8 @@ def velocity(
     *,
     frames: slice = slice(None),
     overwrite: bool = False,
-    on_progress: Callable[[int, int, str], None] = lambda done, total, stage: None,
+    jobs: int | None = None,
+    on_progress: Progress = quiet,
     **reconstruction: Any,
 ) -> Record:
     """Measures velocity into the folder `out`, and returns the content of its velocity.json.
@@ -84,10 +85,11 @@ def velocity(
         settings: how to measure.
         frames: the pairs whose first frame has these places in the sequence.
         overwrite: whether to replace the velocities in `out`, and the reconstructions if they are of other settings.
+        jobs: as for `reconstruct`.
         on_progress: called with the items done, their total and the stage.
         reconstruction: as for `reconstruct`; by default as in `out`, or else `fit` without volume files.
     """
-    experiment, out = experiment if isinstance(experiment, Experiment) else load_experiment(experiment), Path(out)
+    experiment, out = load_experiment(experiment), Path(out)
     settings = settings or VelocitySettings()
     chosen = _reconstruction_settings(out, reconstruction, settings.technique)
     pairing, assumed = choose_pairing(experiment, settings.pairing)
@@ -96,6 +98,8 @@ def velocity(
     pairs = [index for index in find_pairs(experiment, pairing) if index in selected]
     if not pairs:
         raise InputError(f"{experiment.path}: no {pairing} pair starts at the frames asked for")
+    with naming(experiment.path):
+        check_memory(experiment.grid, technique)
     if experiment.file.timing.dt is None:
         log.warning("there is no dt under [timing], so the vectors are displacements per frame, and not velocities")
     ledger, own = _ledger(experiment, out, chosen, settings, overwrite), own_share(pairs)
@@ -105,7 +109,7 @@ def velocity(
 
         def reconstruct(afresh: bool) -> Ledger:
             return reconstruct_frames(
-                experiment, out, chosen, needed, afresh, lambda i, n: on_progress(i, n, "reconstructing")
+                experiment, out, chosen, needed, afresh, jobs, lambda i, n: on_progress(i, n, "reconstructing")
             )
 
         try:
@@ -115,7 +119,9 @@ def velocity(
                 raise
             reconstructed = reconstruct(True)
         ready = [index for index in pending if not reconstructed.pending([index, index + 1])]
-        _measure(experiment, ledger, chosen, settings, ready, assumed, lambda i, n: on_progress(i, n, "measuring"))
+        _measure(
+            experiment, ledger, chosen, settings, ready, assumed, jobs, lambda i, n: on_progress(i, n, "measuring")
+        )
     with ledger.last_to_leave() as is_last:
         if is_last and ledger.done:
             write_series(out, ledger.record)
@@ -140,6 +146,7 @@ def _measure(
     settings: VelocitySettings,
     pairs: Sequence[int],
     assumed: bool,
+    jobs: int | None,
     on_progress: Callable[[int, int], None],
 ) -> None:
     if not pairs:
@@ -150,24 +157,26 @@ def _measure(
         "spacing_voxels", lambda: _usual_spacing(experiment, out, settings, pairs[0])
     )
 
-    def read(index: int) -> list[Frame]:
-        return [read_frame(out, index + later, settings, grid, chosen.volume) for later in (0, 1)]
-
     def shift_of(field: VectorField) -> float:
         lengths = np.linalg.norm(field.vectors[field.flag == Flag.MEASURED], axis=1)
         return round(float(np.median(lengths)) / grid.voxel_size, 3) if len(lengths) else 0.0
 
-    def compute(index: int, frames: list[Frame], _device: object) -> Outcome:
+    def measure(index: int) -> _Measured:
         started = time.perf_counter()
+        return *measure_pair(out, index, experiment, settings, spacing, chosen.volume), time.perf_counter() - started
+
+    tried: dict[int, _Measured] = {}
+
+    def compute(index: int, _read: None, _device: object) -> Outcome:
         try:
-            shifts, matches = measure_pair(frames, experiment, settings, spacing)
+            shifts, matches, seconds = tried.pop(index) if index in tried else measure(index)
         except NoMatchError as error:
             names = " and ".join(str(experiment.frames[index + later][0]) for later in (0, 1))
             raise NoMatchError(f"{names}: {error}; check the pairing, or raise --max-shift") from error
         field = shifts.per_second(dt or 1)
         entry = {
             "tick": experiment.timeline.ticks[index],
-            "seconds": round(time.perf_counter() - started, 4),
+            "seconds": round(seconds, 4),
             "median_shift_voxels": shift_of(shifts),
             "vectors": {flag.name.lower(): int((field.flag == flag).sum()) for flag in Flag},
             **({} if matches is None else {"matches": len(matches)}),
@@ -184,13 +193,15 @@ def _measure(
 
     def trial(index: int) -> float | None:
         with contextlib.suppress(NoMatchError):
-            return shift_of(measure_pair(read(index), experiment, settings, spacing)[0])
+            tried[index] = measure(index)
+            return shift_of(tried[index][0])
         return None
 
     if assumed and len(pairs) > 1 and not ledger.done:
         check_evenly_spaced({index: trial(index) for index in pairs[:2]})
     on_progress(0, len(pairs))
-    run_campaign(ledger, pairs, read, compute, on_progress)
+    jobs = frames_at_once(grid, experiment.valid.size, str(settings.technique), jobs)
+    run_campaign(ledger, pairs, lambda _: None, compute, on_progress, jobs)  # volumes are too large to read ahead
 
 
 def _usual_spacing(experiment: Experiment, out: Path, settings: VelocitySettings, index: int) -> int:

@@ -1,9 +1,8 @@
 """A trained classifier: images to feature maps, maps to features, features to probabilities."""
 
 import functools
-from collections import deque
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from aipr_jax.models.resnet import ResNet, Variables
+from aipr_jax.parallel import cores, in_threads
 from aipr_jax.xla import WIDE_VECTORS
 
 
@@ -108,25 +108,15 @@ def for_inference(network: ResNet, variables: Variables) -> Variables:
 def in_batches(function: Callable[[np.ndarray], Any], items: Iterable[np.ndarray]) -> Iterator[Any]:
     """Applies a jitted function of a batch to a stream, yielding each item's result. One shape is compiled."""
     size = 1 if jax.default_backend() == "cpu" else 32  # a CPU is fastest while one image's maps stay in its cache
-    streams = 3
 
     def run(batch: list[np.ndarray]) -> list[Any]:
         results = jax.device_get(function(np.stack(batch + batch[-1:] * (size - len(batch)))))
         return [jax.tree.map(lambda array, i=i: array[i], results) for i in range(len(batch))]
 
-    running, batch = deque[Future[list[Any]]](), []
-    with ThreadPoolExecutor(streams) as workers:  # while one stream waits for memory or Python, another computes
-        for item in items:
-            batch.append(item)
-            if len(batch) == size:
-                running.append(workers.submit(run, batch))
-                batch = []
-            if len(running) > 2 * streams:
-                yield from running.popleft().result()
-        if batch:
-            running.append(workers.submit(run, batch))
-        for future in running:
-            yield from future.result()
+    stream = iter(items)
+    batches = iter(lambda: list(itertools.islice(stream, size)), [])
+    # One thread more than cores: while it waits for memory or Python, another computes.
+    return itertools.chain.from_iterable(in_threads(run, batches, min(cores(), 32) + 1 if size == 1 else 2))
 
 
 def stream_maps(network: ResNet, variables: Variables, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -144,7 +134,7 @@ def classify(model: Classifier, images: Iterable[np.ndarray]) -> Prediction:
 
 
 @jax.jit
-def _evidence(head: Head, maps: Array) -> Array:
+def _evidence(head: Head, maps: Array) -> tuple[Array, Array]:
     def lead(maps: Array) -> Array:
         logits = head_logits(head, pool(maps, head.places))
         return (
@@ -152,9 +142,10 @@ def _evidence(head: Head, maps: Array) -> Array:
         ).sum()
 
     maps = maps.astype(jnp.float32)
-    return (jax.grad(lead)(maps) * (maps - (head.places.mean if head.places else 0))).sum(-1)
+    evidence = (jax.grad(lead)(maps) * (maps - (head.places.mean if head.places else 0))).sum(-1)
+    return judge_maps(head, maps).probabilities, evidence
 
 
-def class_activation(model: Classifier, images: Iterable[np.ndarray]) -> np.ndarray:
-    """(n, rows, columns): what each part of an image adds to the lead of the chosen class over the average one."""
-    return np.asarray(_evidence(model.head, np.stack(list(stream_maps(model.network, model.variables, images)))))
+def class_activation(model: Classifier, images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """(n, classes) probabilities, and what each of (n, rows, columns) parts adds to the lead of the chosen class."""
+    return jax.device_get(_evidence(model.head, np.stack(list(stream_maps(model.network, model.variables, images)))))

@@ -1,7 +1,7 @@
 """Labelled images in memory."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,18 +9,13 @@ import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.images import Page, list_pages
+from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.frames import bits_for, read_square, white
 from aipr_jax.spray.labels import Entry, read_labels
 
 log = logging.getLogger(__name__)
 
 MAX_PIXELS = 20_000 * 224**2  # about 16 GB, with their features
-
-Progress = Callable[[int, int, str], None]  # done, total, and what is being done
-
-
-def quiet(_done: int, _total: int, _note: str) -> None:
-    """Shows no progress."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import tifffile
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.tables import write_table
-from aipr_jax.spray.data import Progress, quiet
+from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.predict import Timeline, explain, predict_to_files
 from aipr_jax.spray.recipe import PRESETS, Recipe
 from aipr_jax.spray.scores import Scores

@@ -14,8 +14,9 @@ from scipy.special import log_softmax
 
 from aipr_jax.io.history import write_history
 from aipr_jax.models.resnet import ResNet, Variables
+from aipr_jax.parallel import Progress
 from aipr_jax.spray.classifier import Head, Places
-from aipr_jax.spray.data import Dataset, Progress
+from aipr_jax.spray.data import Dataset
 from aipr_jax.spray.recipe import Recipe
 from aipr_jax.spray.splits import Units
 from aipr_jax.training.loop import History

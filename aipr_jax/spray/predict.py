@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.folders import find_images
 from aipr_jax.io.images import Page, frame_rate, list_pages
 from aipr_jax.io.tables import write_table
-from aipr_jax.spray.classifier import Classifier, class_activation, classify, stream_predictions
-from aipr_jax.spray.data import Progress, quiet
+from aipr_jax.parallel import Progress, quiet
+from aipr_jax.spray.classifier import Classifier, class_activation, stream_predictions
 from aipr_jax.spray.frames import bits_for, read_square, white
 from aipr_jax.spray.timeline import Injection, classes_meaning, find_injections
 
@@ -149,7 +150,7 @@ def predict_to_files(
         raise InputError(f"--fps must be above 0, not {rate}")
     if out.is_dir() or (out.exists() and not ",".join(_COLUMNS).encode().startswith(out.read_bytes()[:27])):
         raise InputError(f"{out} exists and is not a file of predictions: choose another name")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    check_writable(out)
     result = predict_frames(model, source, bits=bits, on_progress=on_progress)
     columns = [f"p_{name}" if name in (*_COLUMNS, "doubtful") else name for name in model.classes]
     write_table(out, [*_COLUMNS, *columns, "doubtful"], _rows(result))
@@ -186,18 +187,21 @@ def explain(
     model: Classifier, source: Path | str, out: Path | str, *, count: int = 12, bits: int | None = None
 ) -> None:
     """Draws `count` evenly spaced frames with the parts that led to their labels."""
+    from aipr_jax.io.figures import check_picture  # a prediction alone needs no matplotlib
     from aipr_jax.spray.plots import draw_activations
 
-    if not 1 <= count <= 100 or Path(out).suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise InputError(f"--count must be from 1 to 100 and --out a .png, .pdf or .svg file, not {count} and {out}")
+    if not 1 <= count <= 100:
+        raise InputError(f"--count must be from 1 to 100, not {count}")
+    check_picture(Path(out))
     pages = list_frames(Path(source))
     if Path(out).resolve() in {page.path.resolve() for page in pages}:
         raise InputError(f"{out} is one of the images: choose another name")
     bits = _choose_bits(model, pages, Path(source)) if bits is None else bits
     pages = [pages[i] for i in np.unique(np.linspace(0, len(pages) - 1, count).round().astype(int))]
     images = [_read(model, page, bits) for page in pages]
+    probabilities, evidence = class_activation(model, images)
     titles = [
         f"{Page(Path(page.path.name), page.index)}\n{model.classes[own.argmax()]} {own.max():.0%}"
-        for page, own in zip(pages, classify(model, images).probabilities, strict=True)
+        for page, own in zip(pages, probabilities, strict=True)
     ]
-    draw_activations(Path(out), images, class_activation(model, images), titles)
+    draw_activations(Path(out), images, evidence, titles)

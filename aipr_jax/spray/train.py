@@ -8,9 +8,11 @@ import jax
 import numpy as np
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.weights import MODEL_FILE
+from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.classifier import Classifier, classify, in_batches, judge_maps
-from aipr_jax.spray.data import Dataset, Progress, load_dataset, quiet
+from aipr_jax.spray.data import Dataset, load_dataset
 from aipr_jax.spray.features import cache_maps, fit_features
 from aipr_jax.spray.fitting import Fitted, Job
 from aipr_jax.spray.labels import same_name
@@ -42,6 +44,7 @@ def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress)
     for name in (name for name, count in counts.items() if not count):
         log.warning("the class %s has no images: it keeps its column, and is never predicted", name)
     network, pretrained = load_resnet(recipe.weights)
+    check_writable(Path(out) / MODEL_FILE)
     return Job(data, find_units(data), recipe, network.clone(products="bfloat16"), pretrained, Path(out), on_progress)
 
 

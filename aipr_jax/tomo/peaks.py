@@ -7,6 +7,8 @@ from scipy.spatial import KDTree
 
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
+from aipr_jax.imaging.vertex import vertex
+from aipr_jax.parallel import cores, in_threads
 
 _NEIGHBOURS = sorted(itertools.product((-1, 0, 1), repeat=3), key=lambda step: np.abs(step).sum())[1:]
 
@@ -24,7 +26,8 @@ def find_particles(volume: np.ndarray, grid: Grid, *, threshold: float = 0.3, se
     flat, (_, rows, columns) = volume.ravel(), volume.shape
     strides = np.array([1, columns, rows * columns])
     floor = 0.003 * volume.max(initial=0)
-    index = np.concatenate([np.zeros(0, int), *(_plane_peaks(volume, z, floor) for z in range(1, len(volume) - 1))])
+    planes = in_threads(lambda z: _plane_peaks(volume, z, floor), range(1, len(volume) - 1), cores())
+    index = np.concatenate([np.zeros(0, int), *planes])
     for step in np.array(_NEIGHBOURS[6:]) @ strides:
         index = index[flat[index] >= flat[index + step]]
     if not len(index):
@@ -32,7 +35,7 @@ def find_particles(volume: np.ndarray, grid: Grid, *, threshold: float = 0.3, se
 
     middle = flat[index].astype(float)[:, None]
     before, after = (np.log(np.maximum(flat[index[:, None] + side * strides] / middle, 1e-3)) for side in (-1, 1))
-    offset = (before - after) / np.minimum(2 * (before + after), -1e-12)
+    offset = vertex(before, 0, after)
     height = middle[:, 0] * np.exp((offset * (after - before) / 4).sum(1).clip(0, 0.7))
     voxels = np.stack(np.unravel_index(index, volume.shape)[::-1], 1) + offset
 

@@ -1,6 +1,7 @@
 """Prepares cameras and a grid for the sweep kernel, once per rig, on the host and in float64."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,13 +13,12 @@ from jax import Array
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
-from aipr_jax.geometry.grid import Grid, box_lattice
+from aipr_jax.geometry.grid import Grid, box_lattice, check_indices
 from aipr_jax.geometry.rays import across, depth_axes, intersect, pixels_per_unit
 from aipr_jax.imaging.sampling import bilinear
 from aipr_jax.tomo.sweep import BORDER, TERMS, Layout, from_slab, powers, spread, to_slab
 from aipr_jax.xla import materialise
 
-MAX_VOXELS = 2**31 - 2**27  # flat indices are int32, and slabs carry a border
 _TILES = (64, 32, 16, 4, 1)
 _LOW_DEGREE = np.array([sum(p) < TERMS for p in itertools.product(range(TERMS), repeat=3)])
 
@@ -77,8 +77,7 @@ def make_projector(
             MART then places only the share of a ray's light that belongs inside the grid.
     """
     valid = np.ones((len(cameras), *images), bool) if isinstance(images, tuple) else np.asarray(images, bool)
-    if grid.voxels > MAX_VOXELS:
-        raise InputError(f"a volume of {grid.voxels:,} voxels is past the limit of {MAX_VOXELS:,}")
+    check_indices(grid.voxels, grid)
     in_voxels = [camera.in_voxels(grid) for camera in cameras]
     middle = (grid.counts - 1) / 2
     axes = depth_axes(in_voxels, middle)
@@ -126,6 +125,7 @@ def _plan_sweep(
             for mapping, ray, j in zip(to_voxels, rays, members, strict=True)
         ),
     )
+    check_indices(math.prod(layout.slab), grid)
     slab_counts = (planes, layout.slab[1], layout.slab[2] * layout.tile)
     views = []
     for j, ray, first, inverse in zip(members, rays, firsts, to_voxels, strict=True):

@@ -13,7 +13,7 @@ import optax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_managers as keep
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, check_version
 from aipr_jax.training.step import Loss, TrainState, Tree, data_mesh, make_step, replicate, shard_batch
 
 FORMAT_VERSION = 1
@@ -119,8 +119,7 @@ def _restore(
             ) from error
 
     record = restore(record=ocp.args.JsonRestore()).record
-    if record["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder}: the checkpoints are from a newer aipr_jax; upgrade to resume them")
+    check_version(record["format_version"], FORMAT_VERSION, folder)
     if changed := [name for name in settings if settings[name] != record["settings"].get(name)]:
         raise InputError(
             f"{folder} holds a run with another {', '.join(changed)}: repeat its settings or use a new folder"

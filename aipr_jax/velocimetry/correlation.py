@@ -1,22 +1,22 @@
 """Multi-pass cross-correlation with volume deformation.
 
-An FFT pass at half the resolution finds the displacement roughly. Every later pass deforms both volumes by the field
+A Fourier pass at half the resolution finds the displacement roughly. Every later pass deforms both volumes by the field
 so far, and needs the correlation only at shifts of one voxel, from sums that overlapping windows share
 (after Discetti and Astarita 2012).
 """
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import ndimage
 
 from aipr_jax.errors import InputError, NoMatchError
-from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.grid import Grid, check_indices
 from aipr_jax.geometry.vectors import Flag, VectorField, node_points, vector_grid
+from aipr_jax.imaging.vertex import vertex
 from aipr_jax.velocimetry.outliers import grid_neighbours, median_of, median_test
-from aipr_jax.velocimetry.windows import block_sums, correlate, gaussian_peak, halve
+from aipr_jax.velocimetry.windows import block_sums, compact, correlate, halve
 
 _COARSE_PASSES, _FINE_PASSES = 6, 3
 _EMPTY = 0.05  # of the usual variance in a window
@@ -41,7 +41,7 @@ def _measure(first: Array, second: Array, field: np.ndarray, spacing: int, width
     energy = np.sqrt(np.maximum(aa - a * a, 0) * np.maximum(bb - b * b, 0)) + 1e-30
     top, *sides = np.maximum((np.array(products) - a * b) / energy, 1e-3)
     before, after = np.array(sides[::2]), np.array(sides[1::2])
-    step = np.asarray(gaussian_peak(before, np.maximum(top, np.maximum(before, after)), after))
+    step = vertex(*np.log([before, np.maximum(top, np.maximum(before, after)), after]))
     # How much the blocks of a window disagree about the peak's asymmetry (after Wieneke 2015).
     lopsided = blocks[6::2] - blocks[5::2] - (after - before) / top * (blocks[4] - a * b)
     scatter = np.sqrt(window(lopsided**2, width / np.sqrt(2)) / max((2 * np.sqrt(np.pi) * width) ** 3, 1)) / energy
@@ -78,8 +78,8 @@ def _rough_field(first: Array, second: Array, nodes: np.ndarray, window: int) ->
 
 
 def correlate_volumes(
-    first: np.ndarray,
-    second: np.ndarray,
+    first: np.ndarray | Array,
+    second: np.ndarray | Array,
     grid: Grid | None = None,
     *,
     spacing: int = 8,
@@ -96,7 +96,7 @@ def correlate_volumes(
         window: voxels across the last passes' Gaussian windows, which is five sigmas.
         max_shift: the largest displacement expected along an axis, in voxels.
     """
-    grid = grid or Grid(first.shape, (0.0, 0.0, 0.0))
+    grid = grid or Grid(np.shape(first), (0.0, 0.0, 0.0))
     if not first.shape == second.shape == grid.shape or len(grid.shape) != 3 or min(grid.shape) < 16:
         raise InputError(
             f"expected two volumes of one shape, 16 voxels or more a side, not {first.shape} and {second.shape}"
@@ -105,9 +105,9 @@ def correlate_volumes(
         raise InputError(
             f"the spacing ({spacing}) must be even, the window ({window}) no smaller, and max_shift above 0"
         )
+    check_indices(grid.voxels, grid)
     nodes = vector_grid(grid, spacing)
-    fine = [jnp.nan_to_num(jnp.asarray(volume, jnp.float32), posinf=0, neginf=0) for volume in (first, second)]
-    fine = [volume / jnp.maximum(abs(volume).max(), 1e-30) for volume in fine]
+    fine = [compact(volume) for volume in (first, second)]
     coarse, width = [halve(volume) for volume in fine], window / 5 / spacing
     at = (grid.to_voxels(node_points(nodes)) - 0.5) / 2
     field = 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * max_shift), window // 2))
@@ -124,14 +124,10 @@ def correlate_volumes(
         raise NoMatchError(
             f"the two volumes correlate in only {(~bad).sum() / max((~found.empty).sum(), 1):.0%} of the windows"
         )
-    around = grid_neighbours(np.where(bad[..., None], np.nan, measured))
-    filled, middle = bad & ~found.empty & (np.isfinite(around[..., 0]).sum(0) >= 13), median_of(around)
-    vectors = np.where(filled[..., None], middle, measured) * grid.voxel_size
-    sigma = (
-        np.where(
-            filled[..., None], 1.48 * median_of(abs(around - middle)), np.hypot(found.sigma, _unresolved(field, width))
-        )
-        * grid.voxel_size
-    )
-    result = VectorField(nodes, vectors, sigma, np.where(filled, Flag.FILLED, Flag.MEASURED))
+    filled = bad & ~found.empty & (ndimage.convolve(1 - bad, np.ones((3, 3, 3)), mode="constant") >= 13)
+    around = grid_neighbours(np.where(bad[..., None], np.nan, measured))(np.flatnonzero(filled))
+    sigma, measured[filled] = np.hypot(found.sigma, _unresolved(field, width)), median_of(around)
+    sigma[filled] = 1.48 * median_of(abs(around - measured[filled]))
+    flag = np.where(filled, Flag.FILLED, Flag.MEASURED)
+    result = VectorField(nodes, measured * grid.voxel_size, sigma * grid.voxel_size, flag)
     return result.flagged(bad & ~filled, Flag.REJECTED).flagged(found.empty, Flag.MASKED)

@@ -38,9 +38,9 @@ def cross_correlate(a: Array, b: Array, shifts: Sequence[np.ndarray]) -> Array:
         return _product(_product(y, along_z).reshape(-1, 2 * columns), x.T).reshape(-1, 2, columns)
 
     first, second = spectrum(a), spectrum(b)
-    crossed = first[:, :1] * second + first[:, 1:] * second[:, ::-1] * np.float32([[1], [-1]])
+    crossed = first[:, :1] * second + first[:, 1:] * second[:, ::-1] * np.array([[1], [-1]], np.float32)
     z, y, x = _matrices(a.shape, shifts)
     mirrored = np.where(2 * np.arange(half) % depth, 2, 1).repeat(2)  # stands for the half that was left out
     along_x = _product(crossed.reshape(-1, 2 * columns), x).reshape(half, 2 * rows, -1)
-    along_z = _product(np.float32(z.T * mirrored / a.size), _product(y.T, along_x).reshape(2 * half, -1))
+    along_z = _product((z.T * mirrored / a.size).astype(np.float32), _product(y.T, along_x).reshape(2 * half, -1))
     return along_z.reshape([len(own) for own in shifts])

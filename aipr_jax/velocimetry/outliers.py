@@ -1,6 +1,10 @@
 """The normalised median test (Westerweel and Scarano 2005). Displacements are in voxels."""
 
+from collections.abc import Callable
+
 import numpy as np
+
+from aipr_jax.parallel import cores, in_threads
 
 _NOISE = 0.1  # voxels
 
@@ -21,19 +25,21 @@ def normalised_residual(vectors: np.ndarray, neighbours: np.ndarray) -> np.ndarr
     )
 
 
-def grid_neighbours(vectors: np.ndarray) -> np.ndarray:
-    """(z, y, x, 3) to (26, z, y, x, 3); NaN past the faces."""
-    padded = np.pad(vectors, [(1, 1)] * 3 + [(0, 0)], constant_values=np.nan)
-    depth, rows, columns = vectors.shape[:3]
-    return np.stack(
-        [
-            padded[k : k + depth, j : j + rows, i : i + columns]
-            for k, j, i in np.ndindex(3, 3, 3)
-            if (k, j, i) != (1, 1, 1)
-        ]
-    )
+def grid_neighbours(vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """Of a (z, y, x, 3) field, a function from (n,) flat indices to their (26, n, 3) neighbours; NaN outside."""
+    padded = np.pad(vectors.astype(np.float32), [(1, 1)] * 3 + [(0, 0)], constant_values=np.nan)
+    steps = np.ravel_multi_index(np.indices((3, 3, 3)).reshape(3, -1), padded.shape[:3])
+
+    def around(indices: np.ndarray) -> np.ndarray:
+        corner = np.ravel_multi_index(np.unravel_index(indices, vectors.shape[:3]), padded.shape[:3])
+        return padded.reshape(-1, 3).take(corner + np.delete(steps, 13)[:, None], 0)
+
+    return around
 
 
 def median_test(vectors: np.ndarray, threshold: float = 2.5) -> np.ndarray:
     """(z, y, x) true on the outliers of a (z, y, x, 3) field."""
-    return normalised_residual(vectors, grid_neighbours(vectors)) > threshold
+    flat, around = vectors.reshape(-1, 3), grid_neighbours(vectors)
+    chunks = np.array_split(np.arange(len(flat)), 1 + len(flat) // 4000)
+    residuals = in_threads(lambda chunk: normalised_residual(flat[chunk], around(chunk)), chunks, cores())
+    return np.concatenate(list(residuals)).reshape(vectors.shape[:3]) > threshold

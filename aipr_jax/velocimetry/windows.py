@@ -8,25 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
+from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import from_tiles
 from aipr_jax.velocimetry.fourier import cross_correlate
 from aipr_jax.xla import materialise, wide_jit
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]  # z, y, x
 
 
 class Peaks(NamedTuple):
     centres: tuple[Array, ...]  # of the windows along z, y and x, in voxels
     displacement: Array  # (z, y, x, 3); NaN for an empty window, or a peak on the edge of the search
     coefficient: Array  # (z, y, x) the peak's height, 1 for identical windows
-
-
-def gaussian_peak(before: ArrayLike, top: ArrayLike, after: ArrayLike) -> Array:
-    """Where a Gaussian through three successive positive values peaks, from the middle one."""
-    rise, fall = jnp.log(top) - jnp.log(before), jnp.log(top) - jnp.log(after)
-    return (rise - fall) / jnp.maximum(2 * (rise + fall), 1e-6)
 
 
 def _peak(a: Array, b: Array) -> Array:
@@ -41,7 +35,7 @@ def _peak(a: Array, b: Array) -> Array:
     at = best + np.array([-1, 0, 1])[:, None, None] * np.eye(3, dtype=int)
     overlap = (1 - abs(at - sizes // 2) / side).prod(-1)  # fewer pairs stay in the window at larger shifts
     values = jnp.maximum(near[at[..., 0], at[..., 1], at[..., 2]] / overlap, 1e-3 * near.max() + 1e-30)
-    displacement = best - sizes // 2 + gaussian_peak(*values).clip(-0.6, 0.6)
+    displacement = best - sizes // 2 + vertex(*jnp.log(values)).clip(-0.6, 0.6)
     invalid = flat | ((best == 0) | (best == sizes - 1)).any()
     return jnp.append(jnp.where(invalid, jnp.nan, displacement[::-1]), near.max())
 
@@ -51,13 +45,20 @@ def _peaks(first: Array, second: Array, corners: Array, start: Array, *, window:
     """(count, 4) `_peak`s of the windows at some of the (n, 3) corners."""
 
     def one(corner: Array) -> Array:
-        return _peak(*(lax.dynamic_slice(volume, corner, window, allow_negative_indices=False).astype(jnp.float32) for volume in (first, second)))
+        return _peak(
+            *(
+                lax.dynamic_slice(volume, corner, window, allow_negative_indices=False).astype(jnp.float32)
+                for volume in (first, second)
+            )
+        )
 
     chosen = lax.dynamic_slice(corners, start, (count, 3))
     return lax.map(one, chosen) if jax.default_backend() == "cpu" else jax.vmap(one)(chosen)
 
 
-def correlate(first: Array, second: Array, *, window: Shape = (32, 32, 32), step: Shape = (16, 16, 16)) -> Peaks:
+def correlate(
+    first: Array | np.ndarray, second: Array | np.ndarray, *, window: Shape = (32, 32, 32), step: Shape = (16, 16, 16)
+) -> Peaks:
     """One pass of Fourier cross-correlation, which finds displacements of up to a third of the (z, y, x) `window`."""
     chex.assert_equal_shape([first, second])
     starts = [np.arange((n - w) % s // 2, n - w + 1, s) for n, w, s in zip(first.shape, window, step, strict=True)]
@@ -66,10 +67,25 @@ def correlate(first: Array, second: Array, *, window: Shape = (32, 32, 32), step
     count = min(total, 32 if jax.default_backend() == "cpu" else 512)
     arrays = jax.device_put((first, second, corners.reshape(-1, 3)))
     found = from_tiles(
-        functools.partial(_peaks, *arrays, window=window, count=count), (total, 4), (count, 4), jnp.float32
+        functools.partial(_peaks, *arrays, window=tuple(window), count=count), (total, 4), (count, 4), jnp.float32
     )
     centres = tuple(jnp.asarray(own + (w - 1) / 2, jnp.float32) for own, w in zip(starts, window, strict=True))
     return Peaks(centres, found[:, :3].reshape(corners.shape), found[:, 3].reshape(corners.shape[:3]))
+
+
+@jax.jit
+def _scaled(planes: Array, largest: float) -> Array:
+    return jnp.where(jnp.isfinite(planes), planes.astype(jnp.float32) / largest * 2**15, 0).astype(jnp.float16)
+
+
+def compact(volume: Array | np.ndarray) -> Array:
+    """On the device in half the memory: scaled to the range of float16, and dark where it is not finite."""
+    if isinstance(volume, Array) and volume.dtype == jnp.float16 and jnp.isfinite(volume).all():
+        return volume
+    volume, planes = np.asarray(volume), min(8, len(volume))
+    largest = max(float(abs(plane[np.isfinite(plane)]).max(initial=0)) for plane in volume) or 1.0
+    some = functools.partial(lambda corner: _scaled(volume[corner[0] : corner[0] + planes], largest))
+    return from_tiles(some, volume.shape, (planes, *volume.shape[1:]), jnp.float16, most=2)
 
 
 def _trilinear(volume: Array, position: list[Array]) -> Array:
@@ -80,7 +96,7 @@ def _trilinear(volume: Array, position: list[Array]) -> Array:
         taps.append([((low.astype(jnp.int32) + k) * stride, jnp.maximum(1 - abs(at - low - k), 0)) for k in (0, 1)])
     return sum(
         (
-            wz * wy * wx * flat.at[z + y + x].get(mode="clip", wrap_negative_indices=False)
+            wz * wy * wx * flat.at[z + y + x].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
             for z, wz in taps[0]
             for y, wy in taps[1]
             for x, wx in taps[2]
@@ -136,9 +152,23 @@ def block_sums(first: Array, second: Array, field: np.ndarray, spacing: int) -> 
 @jax.jit
 def halve(volume: Array) -> Array:
     """At half the resolution and smoothed, which widens the particles and so the correlation peak."""
-    for axis in range(3):
-        count = volume.shape[axis] // 2
-        padded = jnp.pad(volume, [(1, 1) if own == axis else (0, 0) for own in range(3)])
-        taps = [lax.slice_in_dim(padded, k, k + 2 * count - 1, 2, axis) for k in range(4)]
-        volume = materialise((taps[0] + taps[3]) * 0.17 + (taps[1] + taps[2]) * 0.33)
-    return volume
+
+    def smooth(taps: list[Array]) -> Array:
+        return materialise((taps[0] + taps[3]) * 0.17 + (taps[1] + taps[2]) * 0.33)
+
+    def plane(z: Array) -> Array:
+        values = smooth(
+            [
+                jnp.where((k >= 0) & (k < len(volume)), volume[k].astype(jnp.float32), 0)
+                for k in 2 * z + jnp.arange(-1, 3)
+            ]
+        )
+        for axis in range(2):
+            padded, last = (
+                jnp.pad(values, [(int(own == axis),) * 2 for own in range(2)]),
+                values.shape[axis] // 2 * 2 - 1,
+            )
+            values = smooth([lax.slice_in_dim(padded, k, k + last, 2, axis) for k in range(4)])
+        return values
+
+    return lax.map(plane, jnp.arange(len(volume) // 2))

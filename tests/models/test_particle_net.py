@@ -25,7 +25,7 @@ def test_tiled_inference_equals_the_module_on_the_shipped_weights():
     volume = RNG.random((9, 45, 58), np.float32) ** 3
     expected = jax.jit(ParticleNet().apply)(variables, volume[None, ..., None])[0]
     assert np.ptp(expected) > 0.02
-    assert_allclose(predict(variables, volume, tile=11), expected, atol=2e-5)
+    assert_allclose(predict(variables, volume, tile=30), expected, atol=2e-5)
 
 
 def test_dice_loss_in_closed_form():
@@ -36,7 +36,7 @@ def test_dice_loss_in_closed_form():
 
 def test_cells_hold_neighbouring_voxels():
     volume = RNG.random((5, 6, 7), np.float32)
-    assert_allclose(to_cells(volume)[1, 2, 0], volume[2:4, 4:6, :2].ravel())
+    assert_allclose(to_cells(volume)[1, 2, :, 0], volume[2:4, 4:6, :2].ravel())
     assert_allclose(from_cells(to_cells(volume), volume.shape), volume)
 
 

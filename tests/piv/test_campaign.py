@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,14 +11,14 @@ from aipr_jax.io.ledger import Kind, Ledger
 
 # Three items can only pass the barrier together, and so must be on three devices at once.
 ON_THREE_DEVICES = """
-import sys, threading, pathlib, jax.numpy as jnp
+import re, sys, threading, pathlib, jax.numpy as jnp
 from aipr_jax.io.ledger import Kind, Ledger
 from aipr_jax.piv.campaign import run_campaign
 barrier = threading.Barrier(3, timeout=60)
 def compute(index, item, device):
     barrier.wait()
     return {"device": (jnp.ones(2) * item).device.id}, lambda first: None
-with Ledger(Kind(pathlib.Path(sys.argv[1]), "frames", str, lambda i: [], list), {}) as ledger:
+with Ledger(Kind(pathlib.Path(sys.argv[1]), "frames", str, lambda i: [], re.compile("x")), {}) as ledger:
     run_campaign(ledger, range(6), float, compute, print)
 """
 
@@ -29,9 +30,7 @@ def test_frames_spread_over_local_devices(tmp_path):
 
 
 def test_simultaneous_runs_merge_but_never_mix(tmp_path):
-    kind = Kind(
-        tmp_path / "r.json", "frames", str, lambda i: [tmp_path / f"{i}.out"], lambda: list(tmp_path.glob("*.out"))
-    )
+    kind = Kind(tmp_path / "r.json", "frames", str, lambda i: [tmp_path / f"{i}.out"], re.compile(r"\d\.out"))
     first, second, stranger = (Ledger(kind, {"method": method}) for method in "aab")
     with first, second:
         assert [run.settle("spacing", lambda run=run: 8 if run is first else 6) for run in (first, second)] == [8, 8]

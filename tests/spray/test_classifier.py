@@ -98,7 +98,7 @@ def test_the_activation_map_adds_up_to_the_lead_of_the_label(trained, labelled):
     logits = np.log(classify(model, images).probabilities[:, 1:])
     constant = (model.head.bias - model.head.mean / model.head.scale @ model.head.kernel)[1:]
     expected = logits.max(1) - logits.mean(1) - constant[logits.argmax(1)] + constant.mean()
-    assert_allclose(class_activation(model, images).sum((1, 2)), expected, rtol=0.03, atol=0.05)
+    assert_allclose(class_activation(model, images)[1].sum((1, 2)), expected, rtol=0.03, atol=0.05)
 
 
 def test_the_papers_recipe_trains_only_the_last_block_and_resumes(labelled, tiny_weights, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import check_version
 from aipr_jax.geometry.camera import POWERS, QUARTIC, Camera
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.camera_files.parts import CameraFile, numbers
@@ -48,8 +48,7 @@ def write_camera(
 
 def read(path: Path, text: str) -> CameraFile:
     content = json.loads(text)
-    if content["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path}: the camera is from a newer aipr_jax; upgrade to read it")
+    check_version(content["format_version"], FORMAT_VERSION, path)
     centre, scale, denominator = (numbers(content[name], 3) for name in ("centre", "scale", "denominator"))
     numerator = np.zeros((max(QUARTIC, *(_TERMS.index(term) + 1 for term in content["numerator"])), 2))
     for term, pair in dict(content["numerator"]).items():
