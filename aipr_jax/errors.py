@@ -1,11 +1,15 @@
 """The errors that users are meant to read."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and the cause."""
+
+    def __str__(self) -> str:
+        return re.sub(r"(\S{400})\S+", r"\1…", super().__str__())  # it may quote a file of rubbish
 
 
 class ReconstructionError(InputError):

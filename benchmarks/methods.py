@@ -1,76 +1,96 @@
-"""Time and peak memory of each reconstruction method on one frame, each in a process of its own.
-
-    python benchmarks/methods.py                        # the paper's Table 1 scene: 780×780×140 at 0.15 ppp
-    python benchmarks/methods.py --quick mlos fit
-    python benchmarks/methods.py --experiment E.toml --peer "python their_mart.py" sf-mart-10
-
-A peer is any command that prints a line of JSON with "seconds". It is timed in the same run, between the methods.
-"""
+"""Each reconstruction method through the library, on one frame, beside compiled loops and OpenLPT."""
 
 import argparse
-import json
-import multiprocessing
-import resource
-import shlex
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from harness import SIZES, Row, in_new_process, make_scene, peak_gigabytes, timed
 
 import aipr_jax
 
-METHODS = ("mlos", "sf-mart-5", "sf-mart-10", "aipr", "aipr-loop", "fit")
+SPARSE = 0.05  # particles per pixel that OpenLPT resolves
+PEERS = {"mlos": "numba MLOS", "sf-mart": "numba SF-MART", "aipr": "", "aipr-loop": "", "fit": "numba SF-MART"}
+_LONG = 40.0  # seconds, past which the first frame, with its compilation, stands for a warm one
 
 
-def write_scene(folder: Path, quick: bool, ppp: float) -> Path:
-    grid = aipr_jax.Grid.centred((48, 96, 120) if quick else (140, 780, 780), 0.05)
-    cameras, image_shape = aipr_jax.make_rig(grid, distance=6000)
-    scene = aipr_jax.make_scene(cameras, grid, image_shape, aipr_jax.Conditions(ppp=ppp), seed=2)
-    return aipr_jax.write_experiment(folder, [scene])
+def _quality(volume: np.ndarray, scene: aipr_jax.Scene) -> str:
+    """On the middle 780×780 voxels at most, to spare memory."""
+    depth, rows, columns = (min(side, 780) for side in scene.grid.shape)
+    inner = aipr_jax.Grid.centred((depth, rows, columns), scene.grid.voxel_size)
+    truth = aipr_jax.render_volume(scene.particles, inner)
+    return f"{aipr_jax.quality(volume[scene.grid.slices_of(inner)], truth):.3f}"
 
 
-def measure(path: Path, name: str, repeats: int) -> tuple[float, float, float]:
-    """Seconds of set-up and compilation, median seconds of a warm frame, and peak GB."""
-    settings = {"method": "sf-mart", "iterations": int(name[8:])} if name.startswith("sf-mart-") else {"method": name}
-    experiment = aipr_jax.load_experiment(path)
-    images = experiment.read_frame(0)
-    started = time.perf_counter()
-    reconstruct = aipr_jax.prepare(images, experiment.cameras, experiment.grid, valid=experiment.valid, **settings)
-    cold = time.perf_counter() - started + reconstruct(images).seconds
-    warm = statistics.median(reconstruct(images).seconds for _ in range(repeats))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return cold - warm, warm, peak / 1e9
+def _ours(method: str, size: str, ppp: float) -> tuple[float, float, float, str]:
+    """Seconds of set-up with compilation, seconds of a warm frame, peak GB and Q."""
+    scene, prepare = make_scene(size, ppp), aipr_jax.prepare
+    survey, reconstruct = timed(lambda: prepare(scene.images, scene.cameras, scene.grid, method=method))
+    result = reconstruct(scene.images)
+    seconds = [result.seconds]
+    for _ in range(0 if result.seconds > _LONG else 1 if size == "large" else 3):
+        del result
+        seconds.append((result := reconstruct(scene.images)).seconds)
+    warm = float(np.median(seconds[1:] or seconds))
+    return survey + max(seconds[0] - warm, 0), warm, peak_gigabytes(), _quality(np.asarray(result.volume), scene)
 
 
-def time_peer(command: str) -> float:
-    output = subprocess.run(shlex.split(command), capture_output=True, text=True, check=True).stdout
-    return float(json.loads([line for line in output.splitlines() if line.startswith("{")][-1])["seconds"])
+def _peer(name: str, size: str, ppp: float) -> tuple[float, str]:
+    """Seconds of a warm frame, and Q."""
+    scene = make_scene(size, ppp)
+    if name == "OpenLPT":
+        from peers.openlpt_ipr import prepare
+
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # it prints every step
+        seconds, points = timed(prepare(scene))
+        matches = aipr_jax.match_particles(points, scene.particles.positions, scene.grid.voxel_size)
+        return seconds, f"{matches.found:.1%} found, {matches.ghosts:.1%} ghosts"
+    from peers import numba_mart
+
+    run = numba_mart.prepare(scene, iterations=10 * (name == "numba SF-MART"))
+    seconds, volume = timed(run, 1 if size == "large" else 3)
+    return seconds, _quality(volume, scene)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("methods", nargs="*", default=METHODS)
-    parser.add_argument("--experiment", type=Path, help="time its first frame in place of a synthetic one")
-    parser.add_argument("--quick", action="store_true", help="120×96×48 voxels")
-    parser.add_argument("--ppp", type=float, default=0.15)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer")
-    args = parser.parse_args()
-    print(
-        "| method | set-up and compilation, s | warm frame, s | peak GB | peer, s | peer / ours |\n" + "|---" * 6 + "|"
+_peer_once = functools.cache(functools.partial(in_new_process, _peer))
+
+
+def rows(args: argparse.Namespace) -> Iterator[Row]:
+    yield (
+        "Size",
+        "Method",
+        "ppp",
+        "Q",
+        "Set-up, s",
+        "Frame, s",
+        "Peak GB",
+        "Peer",
+        "Its Q",
+        "Its frame, s",
+        "Peer / ours",
     )
-    with tempfile.TemporaryDirectory() as folder:
-        path = args.experiment or write_scene(Path(folder), args.quick, args.ppp)
-        for name in args.methods:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                cold, warm, peak = process.submit(measure, path, name, args.repeats).result()
-            peer = statistics.median(time_peer(args.peer) for _ in range(args.repeats)) if args.peer else None
-            against = f"{peer:.2f} | {peer / warm:.1f}" if peer else "|"
-            print(f"| {name} | {cold:.1f} | {warm:.2f} | {peak:.2f} | {against} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    for size in args.sizes:
+        cases = [(method, SIZES[size][1], peer) for method, peer in PEERS.items()]
+        for method, ppp, peer in cases + [("fit", SPARSE, "OpenLPT")] * (size != "large"):
+            if args.only and method not in args.only:
+                continue
+            try:
+                first, warm, peak, q = in_new_process(_ours, method, size, ppp)
+            except aipr_jax.InputError as error:
+                yield (
+                    size,
+                    f"`{method}`",
+                    ppp,
+                    "refused",
+                    *[""] * 3,
+                    str(error).split(": ")[1].split(". ")[0],
+                    *[""] * 3,
+                )
+                continue
+            against: Row = [""] * 4
+            if peer and importlib.util.find_spec("pyopenlpt" if peer == "OpenLPT" else "numba"):
+                seconds, its_q = _peer_once(peer, size, ppp)
+                against = peer, its_q, seconds, f"{seconds / warm:.1f}"
+            yield size, f"`{method}`", ppp, q, f"{first:.0f}", warm, f"{peak:.1f}", *against

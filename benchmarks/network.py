@@ -1,24 +1,23 @@
-"""The AI-PR network's speed: ours, the same layers with `flax.linen.Conv`, and PyTorch if it is installed.
-
-    python benchmarks/network.py [--shape Z Y X]
+"""The AI-PR network alone: ours, the same layers with `flax.linen.Conv`, and PyTorch.
 
 Ours pays for the overlap of its tiles. The peers get one untiled pass, with batch normalisation folded in like ours.
 """
 
 import argparse
 import importlib.util
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import flax.linen as nn
 import jax
 import numpy as np
+from harness import Row, timed
 from jax import Array
 
 import aipr_jax
+from aipr_jax.models.inference import Layers
 from aipr_jax.models.particle_net import folded_layers
 
-Layers = list[tuple[Array, Array]]
+SHAPE = (140, 160, 160)  # a column of the paper's volume
 
 
 def with_flax(layers: Layers, volume: Array) -> Array:
@@ -46,29 +45,17 @@ def with_torch(layers: Layers, volume: np.ndarray) -> Callable[[], np.ndarray]:
     return run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", type=int, nargs=3, default=(64, 420, 120))
-    volume = np.random.default_rng(0).random(parser.parse_args().shape, np.float32)
+def rows(_args: argparse.Namespace) -> Iterator[Row]:
+    volume = np.random.default_rng(0).random(SHAPE, np.float32)
     (variables,) = aipr_jax.load_model("aipr").stages
     layers = folded_layers(variables)
-    ours = jax.jit(lambda *arguments: aipr_jax.predict(*arguments), compiler_options=aipr_jax.WIDE_VECTORS)
-    flax = jax.jit(with_flax, compiler_options=aipr_jax.WIDE_VECTORS)
-    contenders = {"aipr_jax": lambda: ours(variables, volume), "flax.linen.Conv": lambda: flax(layers, volume)}
+    flax = jax.jit(with_flax, compiler_options=aipr_jax.WIDE_VECTORS).lower(layers, volume).compile()
+    contenders = {"aipr_jax, tiled": lambda: np.asarray(aipr_jax.predict(variables, volume))}
     if importlib.util.find_spec("torch"):
-        contenders["PyTorch float32"] = with_torch(layers, volume)
-    print("| | seconds | million voxels/s | times ours | largest difference |\n" + "|---" * 5 + "|")
-    results: list[tuple[float, np.ndarray]] = []
-    for name, run in contenders.items():
-        run()
-        started = time.perf_counter()
-        output = np.asarray(run())
-        results.append((time.perf_counter() - started, output))
-        (our_seconds, our_output), seconds = results[0], results[-1][0]
-        difference = abs(output - our_output).max()
-        rate = volume.size / seconds / 1e6
-        print(f"| {name} | {seconds:.2f} | {rate:.2f} | {seconds / our_seconds:.1f} | {difference:.0e} |")
-
-
-if __name__ == "__main__":
-    main()
+        contenders["PyTorch, float32"] = with_torch(layers, volume)
+    yield f"{'×'.join(map(str, SHAPE[::-1]))} voxels", "Seconds", "Peer / ours", "Largest difference"
+    results = {name: timed(run, 5) for name, run in contenders.items()}
+    results["`flax.linen.Conv` in 3D"] = timed(lambda: np.asarray(flax(layers, volume)))
+    ours, expected = results["aipr_jax, tiled"]
+    for name, (seconds, output) in results.items():
+        yield name, seconds, f"{seconds / ours:.1f}", f"{abs(output - expected).max():.0e}"

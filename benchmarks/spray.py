@@ -1,79 +1,59 @@
-"""The spray classifier beside the paper's recipe in PyTorch (pip install torch), in one run.
-
-    python benchmarks/spray.py train labels.csv [--epochs 200] [--images 2100]
-    python benchmarks/spray.py predict MODEL FOLDER
-
-Ours runs as the `aipr` command, so its times include start-up; PyTorch's leave out its import. 8-bit images only.
-"""
+"""The spray commands from start to end on drawings of sprays, and prediction beside PyTorch's ResNet50."""
 
 import argparse
-import os
-import subprocess
-import sys
+import importlib.util
+import shutil
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch_resnet
+from harness import Row, in_new_process, run_command, timed
+from PIL import Image
 
-from aipr_jax.io.folders import find_images
-from aipr_jax.io.tables import write_table
-from aipr_jax.spray.labels import read_labels
-from aipr_jax.spray.recipe import PRESETS
-from aipr_jax.spray.splits import divide
+import aipr_jax
 
-PAPER = PRESETS["paper"]
+FRAMES = {"small": 72, "paper": 720, "large": 7200}  # the last is the spray paper's whole campaign
 
 
-def time_command(*arguments: object) -> float:
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "aipr_jax", "spray", *map(str, arguments)])
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("aipr failed")
-    seconds = time.perf_counter() - started
-    print(f"aipr: {seconds:.1f} s, peak {usage.ru_maxrss / 1e6:.2f} GB", flush=True)
-    return seconds
+def _write_frames(folder: Path, count: int) -> list[Path]:
+    folder.mkdir()
+    drawings = (aipr_jax.make_injection(0.9, 72, seed=2027)[0] >> 4).astype(np.uint8)
+    for i in range(count):
+        Image.fromarray(drawings[i % len(drawings)]).save(folder / f"{i:05d}.tif")
+    return sorted(folder.iterdir())
 
 
-def compare_training(args: argparse.Namespace, scratch: Path) -> None:
-    entries, classes = read_labels(args.data)
-    entries = entries[: args.images]
-    rows = [(str(entry.path.absolute()), entry.label, entry.group) for entry in entries]
-    write_table(scratch / "labels.csv", ["path", "label", "group"], rows)
-    ours = time_command("train", scratch / "labels.csv", "--out", scratch / "model")
-    labels = np.array([classes.index(entry.label) for entry in entries])
-    validating = divide(np.array([entry.group or str(entry.path) for entry in entries]), labels, (0.85, 0.15)) == 1
-    history = []
-    for row in torch_resnet.fine_tune(PAPER.weights, [e.path for e in entries], labels, validating, args.epochs):
-        history.append(row)
-        print("PyTorch, epoch {}: {:.0f} s, loss {:.3f}, accuracy {:.1%}".format(len(history), *row), flush=True)
-        if len(history) - 1 - np.argmin([loss for _, loss, _ in history]) >= PAPER.stop_after:
-            break
-    for name, best in (("loss", min(history, key=lambda r: r[1])), ("accuracy", max(history, key=lambda r: r[2]))):
-        print(f"PyTorch's best validation {name} came after {best[0]:.0f} s: {best[0] / ours:.1f} times ours")
+def _peer(paths: list[Path], out: Path) -> float:
+    """Seconds without PyTorch's import."""
+    from peers import torch_resnet
+
+    return timed(lambda: torch_resnet.predict(aipr_jax.PRESETS["paper"].weights, paths, out))[0]
 
 
-def compare_prediction(args: argparse.Namespace, scratch: Path) -> None:
-    paths = find_images(args.folder)
-    ours = time_command("predict", args.model, args.folder, "--out", scratch / "ours.csv")
-    started = time.perf_counter()
-    torch_resnet.predict(PAPER.weights, paths, scratch / "peer.csv")
-    peer = time.perf_counter() - started
-    print(f"images per second: aipr {len(paths) / ours:.1f}, PyTorch {len(paths) / peer:.1f}; {peer / ours:.2f} times")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    commands = parser.add_subparsers(required=True)
-    training, prediction = commands.add_parser("train"), commands.add_parser("predict")
-    training.add_argument("data", type=Path)
-    training.add_argument("--images", type=int, default=2100)
-    training.add_argument("--epochs", type=int, default=PAPER.epochs, help="at most, for PyTorch")
-    training.set_defaults(run=compare_training)
-    prediction.add_argument("model", type=Path)
-    prediction.add_argument("folder", type=Path)
-    prediction.set_defaults(run=compare_prediction)
-    with tempfile.TemporaryDirectory() as folder:
-        (args := parser.parse_args()).run(args, Path(folder))
+def rows(args: argparse.Namespace) -> Iterator[Row]:
+    yield "Command", "Images", "First run, s", "Second run, s", "Peak GB", "PyTorch, s", "Peer / ours"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        labels, model = in_new_process(aipr_jax.write_sprays, folder / "images"), folder / "train"
+        for command, inputs in {
+            "train": [labels],
+            "crossval": [labels],
+            "evaluate": [model, labels],
+            "explain": [model, labels.parent],
+        }.items():
+            runs, out = [], folder / (command + ".png" * (command == "explain"))
+            for _ in range(2):
+                shutil.rmtree(out, ignore_errors=True)
+                runs.append(run_command(["spray", command, *inputs, "--out", out], folder / f"cache {command}"))
+            count = 12 if command == "explain" else len(list(labels.parent.glob("*.tif")))
+            yield f"`spray {command}`", count, runs[0].seconds, runs[1].seconds, f"{runs[1].gigabytes:.1f}", "", ""
+        for i, size in enumerate(args.sizes):
+            paths = in_new_process(_write_frames, folder / size, FRAMES[size])
+            arguments = ["spray", "predict", model, folder / size, "--out", folder / "labels.csv"]
+            cold = "" if i else run_command(arguments, folder / "cache").seconds
+            warm, against = run_command(arguments, folder / "cache"), ["", ""]
+            if importlib.util.find_spec("torch"):
+                seconds = in_new_process(_peer, paths, folder / "peer.csv")
+                against = [f"{seconds:.1f}", f"{seconds / warm.seconds:.1f}"]
+            yield "`spray predict`", f"{len(paths):,}", cold, warm.seconds, f"{warm.gigabytes:.1f}", *against

@@ -1,5 +1,6 @@
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,18 +12,27 @@ from safetensors.numpy import save_file
 import aipr_jax
 from aipr_jax.cli import main
 from aipr_jax.spray.pretrained import torch_name
+from aipr_jax.synthetic.scenes import photograph
 
 SHARED = Path(__file__).parents[2] / "shared" / "data" / "piv"
 
 
+def pytest_configure():
+    """Each worker keeps to its own cores, or their waiting threads slow one another."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker[2:]) % count :: count] or cores)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """One cache for this run's workers and subprocesses, away from the user's own."""
+    """One cache for this run's workers and subprocesses, away from the user's own unless they name it."""
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +51,19 @@ def scenes(rig):
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory, scenes):
     return aipr_jax.write_experiment(tmp_path_factory.mktemp("stored"), scenes)
+
+
+@pytest.fixture(scope="session")
+def flowing(tmp_path_factory, scenes):
+    """Five frames of a uniform flow, which wraps around the volume."""
+    scene, frames = scenes[0], []
+    shift, conditions = 0.05 * np.array([1, -2, 3]), aipr_jax.Conditions(ppp=0.04)
+    low, size = scene.grid.bounds[:, 0] + 0.1, np.ptp(scene.grid.bounds, axis=1) - 0.2
+    for t in range(5):
+        moved = replace(scene.particles, positions=(scene.particles.positions + t * shift - low) % size + low)
+        images = photograph(moved, scene.cameras, scene.images.shape[1:], conditions, np.random.default_rng(t))
+        frames.append(replace(scene, particles=moved, images=images))
+    return aipr_jax.write_experiment(tmp_path_factory.mktemp("flow"), frames)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aipr_jax.calibration.markers import MarkerFit, fit_camera
+from aipr_jax.calibration.markers import FARTHEST, MarkerFit, fit_camera
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import DEGREES, QUARTIC, Camera
 from aipr_jax.geometry.grid import box_lattice
@@ -23,7 +23,7 @@ def approximate(
     scaled = np.sin(np.pi / 2 * box_lattice(np.tile([-1, 1], (3, 1)), 11))  # crowded at the faces, as Chebyshev's are
     with np.errstate(all="ignore"):
         pixels = project(centre + scale * scaled)
-    wanted = np.isfinite(pixels).all(1)
+    wanted = (abs(pixels) < FARTHEST).all(1)
     if image_shape is not None:
         near = (abs(pixels / image_shape[::-1] - 0.5) < 0.75).all(1)
         wanted = near if near.sum() > 300 else wanted

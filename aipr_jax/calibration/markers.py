@@ -10,6 +10,7 @@ from aipr_jax.geometry.grid import box_lattice
 
 _DEGREES = DEGREES[:QUARTIC]
 _MODELS = {1: "pinhole", 2: "pinhole + quadratic", 3: "pinhole + cubic", 4: "pinhole + quartic"}
+FARTHEST = 1e12  # LAPACK can loop for ever once something overflows
 _FEWEST_MARKERS = 8
 _WORTHWHILE = 0.98  # a larger model must cut the expected error by this factor
 _MARKERS_PER_TERM = 2.5
@@ -71,8 +72,8 @@ def fit_camera(points: np.ndarray, pixels: np.ndarray, volume: np.ndarray | None
 def _check_spread(points: np.ndarray, pixels: np.ndarray) -> None:
     if len(points) < _FEWEST_MARKERS:
         raise InputError(f"{len(points)} markers are too few: a camera needs at least {_FEWEST_MARKERS}")
-    if not (np.isfinite(points).all() and np.isfinite(pixels).all()):
-        raise InputError("the markers hold values that are not finite")
+    if not ((abs(points) < FARTHEST).all() and (abs(pixels) < FARTHEST).all()):
+        raise InputError(f"the markers hold values that are not finite, or past {FARTHEST:.0e}")
     spread, axes = np.linalg.svd(points - points.mean(0), full_matrices=False)[1:]
     depth = (points - points.mean(0)) @ axes[2]
     off_plane = abs(depth - np.median(depth)) > np.ptp(depth) / 4
@@ -92,7 +93,7 @@ def _projection_matrix(scaled: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     weight = np.ones(len(rows))
     for _ in range(3):
         solution = np.linalg.lstsq(rows * weight[:, None], target.T.ravel() * weight, rcond=None)[0]
-        weight = np.tile(1 / (1 + scaled @ solution[8:]), 2)
+        weight = np.tile(1 / np.maximum(abs(1 + scaled @ solution[8:]), 1e-6), 2)
     return np.array([[size, 0, middle[0]], [0, size, middle[1]], [0, 0, 1]]) @ np.append(solution, 1).reshape(3, 4)
 
 

@@ -1,5 +1,6 @@
 """The `aipr` command. Each subcommand parses, calls one library function and prints."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,11 +11,18 @@ from aipr_jax.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not fail a finished run
     start_logging()
     try:
         app(arguments)
     except (InputError, OSError, MemoryError) as error:
         console.print(f"error: {str(error) or 'out of memory'}")
+        sys.exit(1)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        console.print(f"error: the device is out of memory ({str(error).splitlines()[0]})")
         sys.exit(1)
     except KeyboardInterrupt as interruption:
         console.print("interrupted; what was finished is kept, and the same command resumes")

@@ -22,7 +22,8 @@ def start_logging() -> None:
     logger = logging.getLogger("aipr_jax")
     logger.handlers, logger.propagate = [_Printer()], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # a damaged file gets our one error
+    for library in ("tifffile", "absl"):  # a damaged image or a failed checkpoint gets our one error
+        logging.getLogger(library).setLevel(logging.CRITICAL)
 
 
 def keep_compilations() -> None:

@@ -20,7 +20,7 @@ def is_hidden(path: Path) -> bool:
 
 def natural_order(name: object) -> list[str | int]:
     """A sort key that puts frame 2 before frame 10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(name)))]
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,30})", str(name)))]
 
 
 def find_images(folder: Path) -> list[Path]:

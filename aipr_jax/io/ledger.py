@@ -86,7 +86,8 @@ class Ledger:
         for index, entry in self.done.items():
             if entry["stamp"] != kind.stamp(index):
                 raise OtherResultsError(
-                    f"{self._folder} holds results of other images (those of frame {index} have changed): {_ADVICE}"
+                    f"{self._folder} holds results of other images (those of frame {index} have changed; "
+                    f"a copy must keep the files' times): {_ADVICE}"
                 )
 
     def __enter__(self) -> "Ledger":

@@ -117,7 +117,7 @@ def _numbers(path: Path, line: int, cells: list[str], wanted: range | list[int],
     if len(cells) <= max(wanted) or (len(cells) > width and all(map(_NUMBER.fullmatch, cells[width:]))):
         raise InputError(f"{path}, line {line}: {len(cells)} values, where the header or first row has {width}")
     values = [cells[i].replace("−", "-") for i in wanted]
-    if bad := [value for value in values if not _NUMBER.fullmatch(value)]:
+    if bad := [value for value in values if not _NUMBER.fullmatch(value) or abs(float(value.replace(",", "."))) > 1e30]:
         raise InputError(f"{path}, line {line}: {bad[0]!r} is not a number")
     return [float(value.replace(",", ".")) for value in values]
 

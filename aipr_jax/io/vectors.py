@@ -15,12 +15,16 @@ from aipr_jax.geometry.vectors import Flag, VectorField
 from aipr_jax.io.atomic import replacing
 
 FORMAT_VERSION = 1
+CONVENTIONS = (
+    "Components run along x, y, z, the calibration's own axes, and hold halfway between a pair's frames. "
+    "Vorticity takes these axes as right-handed."
+)
 
 
 def write_field(path: Path, field: VectorField, name: str, derived: Mapping[str, np.ndarray], units: str) -> None:
     """VTKHDF image data with the vectors as `name`, their sigma and flag, and the `derived` arrays."""
     with replacing(path) as partial, partial.open("w+b") as stream, h5py.File(stream, "w") as file:
-        file.attrs.update(format_version=FORMAT_VERSION, vectors=name, units=units)
+        file.attrs.update(format_version=FORMAT_VERSION, vectors=name, units=units, comment=CONVENTIONS)
         root = file.create_group("VTKHDF")
         root.attrs.update(
             Version=[2, 0],

@@ -84,8 +84,13 @@ def _in_unit(file: CameraFile, unit: str) -> CameraFile:
 
 def _from_file(file: CameraFile, bounds: np.ndarray) -> MarkerFit:
     if file.camera is not None and file.bounds is not None:
+        if not np.isfinite(file.project(bounds.T)).all():
+            raise InputError("the camera gives no pixels for the volume")
         return MarkerFit(file.camera, file.kind, np.zeros((1, 2)), 0.0, file.bounds)
-    fit = approximate(file.project, bounds, file.kind, file.image_shape)
+    try:
+        fit = approximate(file.project, bounds, file.kind, file.image_shape)
+    except np.linalg.LinAlgError as error:
+        raise InputError(f"its numbers describe no camera ({error})") from error
     if not (worst := abs(fit.residuals).max()) <= _WORST_APPROXIMATION:
         raise InputError(
             f"over this volume the camera bends too much to follow ({worst:.2g} pixels off): "

@@ -7,6 +7,7 @@ from pathlib import Path
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import render_volume
+from aipr_jax.io.atomic import check_writable
 from aipr_jax.piv.plots import draw_slices
 from aipr_jax.piv.reconstructor import prepare
 from aipr_jax.piv.scene_files import write_experiment
@@ -35,6 +36,7 @@ def run_demo(
     out = Path(out)
     if (out / "scene").exists() and not (out / "scene" / "truth_000000.csv").exists():
         raise InputError(f"{out / 'scene'} exists and is not from an earlier demo: choose another --out")
+    check_writable(out / PICTURE)
     grid = Grid.centred((48, 96, 120), 0.05)
     cameras, image_shape = make_rig(grid, distance=3000)
     scene = make_scene(cameras, grid, image_shape, Conditions(ppp=0.15))

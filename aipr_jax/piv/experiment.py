@@ -107,13 +107,15 @@ def read_experiment_file(path: Path) -> ExperimentFile:
         if isinstance(version := content.get("format_version"), int):
             check_version(version, FORMAT_VERSION, path)
         return ExperimentFile.model_validate(content)
-    except tomllib.TOMLDecodeError as error:
-        hint = f"; {_BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
-        raise InputError(f"{path}: not valid TOML: {error}{hint}") from error
     except ValidationError as error:
         # A misspelt key also leaves the right one missing; the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(f"{path}: {_explain(first)}") from error
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        hint = f"; {_BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
+        raise InputError(f"{path}: not valid TOML: {error}{hint}") from error
 
 
 def experiment_text(file: ExperimentFile) -> str:

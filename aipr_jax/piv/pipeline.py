@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from aipr_jax.errors import InputError, NoParticlesError
+from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.ledger import Ledger, Record
 from aipr_jax.io.results import write_particles, write_volume
 from aipr_jax.parallel import quiet
@@ -77,6 +78,7 @@ def reconstruct_frames(
         log.info("%d of %d frames are already in %s", len(selected) - len(pending), len(selected), out)
     if not pending:
         return ledger
+    check_writable(ledger.kind.path)
     surveyed, first = prepare_experiment(experiment, settings, ledger.notes.get("survey", {}).get("frame", 0))
     ledger.notes["survey"], on_device = {"frame": surveyed, **_describe(first)}, {jax.local_devices()[0]: first}
     log.info("%s voxels (z, y, x) of %g %s; all cameras see %.0f %% of them", experiment.grid.shape,

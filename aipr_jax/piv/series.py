@@ -6,14 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.io.ledger import Record
-from aipr_jax.io.vectors import read_field, series_file
+from aipr_jax.io.vectors import CONVENTIONS, read_field, series_file
 from aipr_jax.velocimetry.derived import Moments, q_criterion, vorticity
 
 SERIES_FILE, VELOCITY_RECORD = "velocity.nc", "velocity.json"
-_CONVENTIONS = (
-    "u, v, w run along x, y, z, the calibration's own axes, and hold halfway between a pair's frames. "
-    "Vorticity takes these axes as right-handed. rms is about the mean."
-)
 
 
 class Units(NamedTuple):
@@ -49,7 +45,7 @@ def write_series(out: Path, record: Record) -> None:
     time = (ticks // 2, "1") if settings["pairing"] == "double-frame" else ((ticks + 0.5) * (units.dt or 1), units.time)
     times = {"t": time, "first_frame": (np.array([pair["index"] for pair in pairs]), "1")}
     attributes = {"quantity": units.quantity, "pairing": settings["pairing"], "technique": settings["technique"]}
-    attributes |= {"comment": _CONVENTIONS} | ({"delta_t": units.dt} if units.dt else {})
+    attributes |= {"comment": f"{CONVENTIONS} rms is about the mean."} | ({"delta_t": units.dt} if units.dt else {})
     moments = Moments(grid.shape)
     with series_file(out / SERIES_FILE, grid, units.length, times, attributes) as store:
         for step, pair in enumerate(pairs):

@@ -69,7 +69,9 @@ def _from_table(path: Path) -> tuple[list[Entry], list[str]]:
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+            rows = [
+                (reader.line_num, [cell.strip("\0").strip() for cell in row]) for row in reader if "".join(row).strip()
+            ]
         except csv.Error as error:
             raise InputError(f"{path}, line {reader.line_num}: not a CSV file ({error})") from error
         if (top := next((i for i, (_, cells) in enumerate(rows[:20]) if _columns(path, cells)), None)) is not None:
@@ -82,11 +84,13 @@ def _from_table(path: Path) -> tuple[list[Entry], list[str]]:
         if cells == header:
             continue
         values = {role: cells[i] if i < len(cells) else "" for role, i in columns.items()}
-        if any(cells[len(header) :]) or "\n" in values["path"] + values["label"]:
+        # A note may run over several lines, but these must not look like rows that an open quote has swallowed.
+        swallowed = any(own.count(separator) >= max(columns.values()) for c in cells for own in c.split("\n")[1:])
+        if any(cells[len(header) :]) or swallowed or "\n" in "".join(values.values()):
             raise InputError(f"{path}, line {line}: more values than the header has, or a stray quotation mark")
         if empty := [role for role in ("path", "label", "fold") if values.get(role) == ""]:
             raise InputError(f"{path}, line {line}: the {empty[0]} is empty")
-        if values.get("frame") and not values["frame"].isdecimal():
+        if values.get("frame") and not re.fullmatch(r"\d{1,12}", values["frame"]):
             raise InputError(f"{path}, line {line}: the frame {values['frame']!r} is not a whole number")
         entries.append(Entry(path.parent / values.pop("path").replace("\\", "/"), **values))
     if not entries:

@@ -1,6 +1,7 @@
 """The training loop: steps, validation and Orbax checkpoints, resumable on any number of devices."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -98,13 +99,25 @@ def train(
                 history.append({"step": step, "seconds": time.perf_counter() - started, "loss": mean_loss, **scores})
                 slowing = plateau.slowing(history) if plateau else 1.0
                 mark = {"best_step": step * (plateau.best(history) == len(history) - 1)} if plateau else None
-                saving = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
-                if not manager.save(step, args=saving, metrics=mark):
-                    raise OSError(f"{folder}: the checkpoint of step {step} was not saved")
+                _save(manager, step, state, record, mark)
             on_progress(step, history)
         if plateau:
             state, _ = _restore(manager, history[plateau.best(history)]["step"], state, record["settings"], folder)
     return jax.device_get(state), history
+
+
+def _save(
+    manager: ocp.CheckpointManager, step: int, state: TrainState, record: dict[str, Any], metrics: dict[str, int] | None
+) -> None:
+    saving = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
+    failure = f"{manager.directory}: the checkpoint of step {step} was not saved"
+    try:
+        saved = manager.save(step, args=saving, metrics=metrics)
+    except (ValueError, OSError) as error:  # TensorStore reports a full disk as a long ValueError
+        cause = re.search(r": ([^:]+) \[os_error_code", str(error))
+        raise OSError(f"{failure}: {cause[1] if cause else str(error)[:300]}") from error
+    if not saved:
+        raise OSError(failure)
 
 
 def _restore(

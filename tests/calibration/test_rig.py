@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from aipr_jax.cli import main
 from aipr_jax.geometry.rays import intersect
 from aipr_jax.piv.calibrate import depth_in_name
 
+STORED = Path(__file__).parents[1] / "stored" / "version_1"
 VOLUME = aipr_jax.Grid.centred((100, 240, 300), 0.1)
 
 
@@ -127,6 +129,8 @@ def test_selfcal_mends_an_experiment_that_check_refuses(experiment, scenes, erro
         abs(triangulate(mended.cameras, np.stack([c.project(points) for c in scenes[0].cameras], 1), points)[1]).mean()
         < 0.05
     )
+    written, released = (json.loads((own / "selfcal.json").read_text()) for own in (mended.path.parent, STORED))
+    assert written.keys() >= released.keys()
     main(["check", str(mended.path), "--out", str(folder / "check.png"), "--method", "mlos"])
     assert "Frames: 3" in capsys.readouterr().out and mended.grid == scenes[0].grid
 

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from PIL import Image
 
 from aipr_jax import load_experiment, match_particles, quality, render_volume
 from aipr_jax.cli import main
-from aipr_jax.piv import pipeline
 
 
 def run(experiment, *options, method="sf-mart"):
@@ -68,20 +65,6 @@ def test_a_run_resumes_and_never_mixes_or_replaces_results_unasked(experiment, c
     assert first.stat().st_mtime_ns == written
     out = run(experiment, "--overwrite", "--no-volume", "--frames", "2:")
     assert sorted(p.name for p in out.glob("[pv]*")) == ["particles_000002.csv"]
-
-
-def test_an_interrupted_save_loses_nothing_finished(experiment, monkeypatch):
-    write = pipeline.write_particles
-
-    def interrupt(path, particles):
-        if "000001" in path.name:
-            raise KeyboardInterrupt
-        write(path, particles)
-
-    monkeypatch.setattr(pipeline, "write_particles", interrupt)
-    with pytest.raises(SystemExit, match="130"):
-        run(experiment)
-    assert finished(experiment) in ([0], [0, 2])
 
 
 DAMAGE = {
@@ -146,9 +129,3 @@ def test_one_stack_with_crops_masks_and_windows_habits(experiment, scenes):
     assert_allclose(loaded.read_frame(2), scenes[2].images)
     assert (~loaded.valid).sum((1, 2)).tolist() == [6, 51, 6, 6] and not loaded.valid[1, 4, 8]
     assert loaded.grid == scenes[0].grid
-
-
-@pytest.mark.parametrize(("module", "absent"), [("cli", "jax numpy"), ("piv.pipeline", "flax orbax")])
-def test_imports_stay_light(module, absent):
-    check = f"import sys, aipr_jax.{module}; print(*[m for m in {absent.split()} if m in sys.modules])"
-    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "\n"

@@ -3,7 +3,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +12,14 @@ from numpy.testing import assert_allclose
 
 import aipr_jax
 from aipr_jax.cli import main
-from aipr_jax.synthetic.scenes import photograph
 
-SHIFT, CONDITIONS = 0.05 * np.array([1, -2, 3]), aipr_jax.Conditions(ppp=0.04)
+SHIFT = 0.05 * np.array([1, -2, 3])
 MLOS = "--method", "mlos", "--pairing", "time-resolved"
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory, scenes):
-    """Five frames of a uniform flow, which wraps around the volume."""
-    scene, frames = scenes[0], []
-    low, size = scene.grid.bounds[:, 0] + 0.1, np.ptp(scene.grid.bounds, axis=1) - 0.2
-    for t in range(5):
-        moved = replace(scene.particles, positions=(scene.particles.positions + t * SHIFT - low) % size + low)
-        images = photograph(moved, scene.cameras, scene.images.shape[1:], CONDITIONS, np.random.default_rng(t))
-        frames.append(replace(scene, particles=moved, images=images))
-    return aipr_jax.write_experiment(tmp_path_factory.mktemp("flow"), frames)
+def stored(flowing):
+    return flowing
 
 
 def run(experiment, *options, out="out"):

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
-from aipr_jax import Grid, InputError, Particles, parallel_camera, pinhole_camera, render_volume
+from aipr_jax import Camera, Grid, InputError, Particles, parallel_camera, pinhole_camera, render_volume
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
 
 POINTS = np.random.default_rng(0).uniform(-10, 10, (50, 3))
@@ -31,6 +31,15 @@ def test_pinhole_divides_by_depth_on_the_host_and_under_jit(position):
     assert_allclose(camera.project(points), expected, atol=1e-9)
     assert_allclose(jax.jit(lambda c, p: c.project(p))(camera, points), expected, atol=2e-3)
     assert_allclose(camera.shifted((2, -3)).project(points) - expected, np.tile((2, -3), (50, 1)), atol=1e-9)
+
+
+@pytest.mark.parametrize("terms", [35, 41, 165])
+def test_pixels_and_slopes_of_a_general_camera(terms):
+    rng = np.random.default_rng(terms)
+    camera = Camera(rng.random(3), 12 + rng.random(3), rng.normal(size=(terms, 2)), rng.random(3) / 9)
+    pixels, slopes = jax.jit(Camera.linearise)(camera, POINTS.T)
+    assert_allclose([pixels.T, camera.project(POINTS)], [camera.design(POINTS) @ camera.numerator] * 2, atol=1e-4)
+    assert_allclose(slopes.transpose(2, 0, 1), camera.jacobian(POINTS), atol=1e-4)
 
 
 def test_lines_of_sight_keep_their_pixel_and_end_on_the_faces(rig):

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from aipr_jax import InputError, Model, ParticleNet, dice_loss, load_model, predict
+from aipr_jax.models import inference
 from aipr_jax.models.convolution import convolve_volumes
 from aipr_jax.piv.loop import from_cells, to_cells
 from aipr_jax.piv.model import save_model
@@ -26,6 +27,17 @@ def test_tiled_inference_equals_the_module_on_the_shipped_weights():
     expected = jax.jit(ParticleNet().apply)(variables, volume[None, ..., None])[0]
     assert np.ptp(expected) > 0.02
     assert_allclose(predict(variables, volume, tile=30), expected, atol=2e-5)
+
+
+def test_the_accelerators_layers_equal_the_cpus():
+    layers = [
+        (RNG.normal(size=(3, 3, 3, i, o)).astype("f"), RNG.normal(size=o).astype("f"))
+        for i, o in ((2, 3), (3, 3), (3, 1))
+    ]
+    block, first, shape = RNG.normal(size=(13, 12, 2, 14)).astype("f"), np.array([-3, 2, -3]), (7, 11, 20)
+    block *= inference._inside(first, (13, 12, 14), shape)
+    ways = (jax.jit(way, static_argnums=3) for way in (inference._layers_in_rods, inference._layers_at_once))
+    assert_allclose(*(way(layers, block, first, shape) for way in ways), atol=0.02, rtol=1e-4)
 
 
 def test_dice_loss_in_closed_form():

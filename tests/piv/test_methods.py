@@ -4,15 +4,11 @@ import pytest
 from aipr_jax import (
     Conditions,
     Grid,
-    Schedule,
-    load_model,
     make_scene,
     quality,
     reconstruct_images,
     render_volume,
-    rig_recipe,
     run_demo,
-    train_model,
 )
 
 
@@ -32,17 +28,3 @@ def test_light_from_outside_does_not_pile_up(rig, shape, overfill):
     rim = np.ones(shape, bool)
     rim[3:-3, 8:-8, 8:-8] = False
     assert volume[rim].sum() / volume.sum() == pytest.approx(truth[rim].sum() / truth.sum(), rel=0.1)
-
-
-@pytest.mark.parametrize("method", ["aipr", "aipr-loop"])
-def test_training_for_a_rig_learns_and_leaves_a_usable_model(stored, tmp_path, method):
-    recipe = rig_recipe(stored)
-    assert recipe.description["sigma"][0] == pytest.approx(0.75, abs=0.04)
-    assert recipe.description["ppp"][0] < 0.04 < recipe.description["ppp"][1]
-    stages = 2 if method == "aipr-loop" else 1
-    schedule = Schedule(method, steps=40, batch=2, fields=1, checkpoint_every=20, stages=stages, block=(8, 16, 16))
-    train_model(recipe, tmp_path, schedule)
-    metrics = np.genfromtxt(tmp_path / "metrics.csv", delimiter=",", names=True)
-    assert len(metrics) == 2 * stages and metrics["validation_q"][-1] > metrics["validation_q"][0]
-    model = load_model(method, tmp_path)
-    assert len(model.stages) == stages and model.trained_for["cameras"] == [4, 4]

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -23,6 +24,8 @@ from aipr_jax import (
 from aipr_jax.cli import main
 from aipr_jax.spray.classifier import class_activation
 
+STORED = Path(__file__).parents[1] / "stored" / "version_1"
+
 
 def rows_of(path):
     with path.open(encoding="utf-8") as file:
@@ -34,7 +37,8 @@ def test_training_scores_whole_recordings_and_keeps_an_empty_class(trained):
     assert model.classes == ("=unused", "collapse", "empty", "wide") and model.bits == 12
     assert scores.confusion.sum() == 72 and scores.accuracy.value > 0.9 and not scores.doubts
     assert scores.recall[0] is None and scores.accuracy.low < 0.96
-    assert json.loads((out / "scores.json").read_text())["trustworthy"] and (out / "confusion.png").exists()
+    written, released = (json.loads((folder / "scores.json").read_text()) for folder in (out, STORED))
+    assert written.keys() >= released.keys() and written["trustworthy"] and (out / "confusion.png").exists()
 
 
 def test_a_recording_gets_labels_events_and_pictures(trained, draw, tmp_path):

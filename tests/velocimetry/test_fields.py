@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -17,6 +18,7 @@ from aipr_jax import (
 from aipr_jax.geometry.vectors import node_points
 from aipr_jax.piv.field_plots import draw_planes
 from aipr_jax.velocimetry.derived import Moments
+from aipr_jax.velocimetry.fourier import cross_correlate
 from aipr_jax.velocimetry.outliers import median_test
 
 GRID, SPIN = Grid.centred((48, 96, 120), 0.05), np.array([0.01, -0.02, 0.04])
@@ -89,6 +91,13 @@ def test_odd_windows_empty_windows_and_the_search_edge():
     assert np.isnan(found[:, :, 0]).all()
     assert_allclose(found[:, :, 1:], np.broadcast_to([1, -2, 3], found[:, :, 1:].shape), atol=0.12)
     assert np.isnan(correlate(second, np.roll(second, 8, 0), **options).displacement).all()
+
+
+@pytest.mark.parametrize("shape", [(7, 10, 9), (8, 5, 6)])
+def test_matrix_products_correlate_as_ffts_do(shape):
+    (a, b), shifts = np.random.default_rng(0).normal(size=(2, *shape)), [np.arange(-2, n) for n in (3, 2, 1)]
+    expected = np.fft.ifftn(np.fft.fftn(a).conj() * np.fft.fftn(b)).real[np.ix_(*shifts)]
+    assert_allclose(jax.jit(lambda *pair: cross_correlate(*pair, shifts))(a, b), expected, atol=1e-4)
 
 
 def test_the_median_test_spares_a_steep_gradient():

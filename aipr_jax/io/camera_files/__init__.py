@@ -30,7 +30,7 @@ def read_camera_file(
         text = read_text(path)
         first_word = re.search(r"^[ \t]*([^#\s,]+)", text, re.MULTILINE)
         kind = first_word[1].lower() if first_word else ""
-        if own.MARK in text[:300]:
+        if own.MARK in text:
             return own.read(path, text)
         if suffix in (".yml", ".yaml", ".xml", ".json"):
             return opencv.read(path)

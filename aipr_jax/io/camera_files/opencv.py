@@ -2,7 +2,6 @@
 
 import json
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -21,6 +20,8 @@ _NAMES = {
     "rotation": "rvec rvecs rotationvector rotationmatrix rotation r",
     "translation": "tvec tvecs translationvector translation t",
 }
+_MODEL_NAMES = ("distortionmodel", "fisheyemodel")
+_WANTED = {*" ".join(_NAMES.values()).split(), *_MODEL_NAMES, "imageheight", "imagewidth"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,18 +57,29 @@ def to_pixels(rays: np.ndarray, matrix: np.ndarray, distortion: np.ndarray) -> n
     return (tilt[2, 2] * (on_sensor[:2] / on_sensor[2]).T - tilt[:2, 2]) * matrix.diagonal()[:2] + matrix[:2, 2]
 
 
+def _arrays(path: Path) -> dict[str, Any]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_BYTES:
+                raise ValueError("it is too large for a calibration")
+            return {name: archive[name] for name in archive if _plain(name) in _WANTED}
+    except Exception as error:  # zipfile, zlib and NumPy each have their own
+        raise ValueError(str(error)[:200]) from error
+
+
+def _plain(name: object) -> str:
+    return re.sub(r"[\W_]", "", str(name)).lower()
+
+
 def _entries(path: Path) -> dict[str, Any]:
     suffix = path.suffix.lower()
     try:
         if suffix == ".npz":
-            with zipfile.ZipFile(path) as archive:
-                if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                    raise ValueError("it is too large for a calibration")
-            return np.load(path, allow_pickle=False)
+            return _arrays(path)
         if suffix != ".xml":
             return dict(json.loads(read_text(path)) if suffix == ".json" else load_yaml(read_text(path)))
         root = ElementTree.fromstring(read_text(path).lstrip())
-    except (zipfile.BadZipFile, ElementTree.ParseError) as error:
+    except ElementTree.ParseError as error:
         raise ValueError(error) from error
     if root.tag != "opencv_storage":
         raise InputError(
@@ -78,7 +90,7 @@ def _entries(path: Path) -> dict[str, Any]:
 
 def read(path: Path) -> CameraFile:
     entries = _entries(path)
-    keys = {re.sub(r"[\W_]", "", str(key)).lower(): key for key in entries}
+    keys = {_plain(key): key for key in entries}
 
     def find(names: str) -> np.ndarray | None:
         value = next((entries[keys[name]] for name in names.split() if name in keys), None)
@@ -93,7 +105,7 @@ def read(path: Path) -> CameraFile:
     matrix, distortion, rotation, translation = found.values()
     if len(translation) != 3:
         raise InputError(f"{path}: it holds {len(translation) // 3} poses; keep the one view that all cameras share")
-    model = [str(entries[keys[name]]).lower() for name in ("distortionmodel", "fisheyemodel") if name in keys]
+    model = [str(entries[keys[name]]).lower() for name in _MODEL_NAMES if name in keys]
     if len(distortion) not in (5, 8, 12, 14) or re.search("fisheye|equidistant|1|true", " ".join(model)):
         raise InputError(
             f"{path}: these {len(distortion)} distortion coefficients may be a fisheye's, which is not supported; "

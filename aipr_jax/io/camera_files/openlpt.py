@@ -1,6 +1,6 @@
 """OpenLPT's pinhole, plate and polynomial cameras. Captions vary between versions, so values go by position."""
 
-from collections.abc import Iterator
+import re
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from aipr_jax.io.camera_files.parts import CameraFile, numbers, polynomial, refr
 
 
 def read(text: str) -> CameraFile:
-    kept = (line.replace(",", " ").split() for line in text.splitlines() if not line.lstrip().startswith("#"))
-    lines: Iterator[list[str]] = filter(None, kept)
+    kept = (line.strip().rstrip(", \t") for line in text.splitlines() if not line.lstrip().startswith("#"))
+    lines = (re.split(r"\s*,\s*|\s+", line) for line in kept if line)
     kind = next(lines)[0].lower()
 
     def take(count: int | None = None) -> np.ndarray:
@@ -27,7 +27,10 @@ def read(text: str) -> CameraFile:
         terms = int(take(1)[0])
         tables = [np.array([take(4) for _ in range(terms)]) for _ in range(2)]
         return CameraFile("OpenLPT polynomial", polynomial(*((t[:, 0], t[:, 1:]) for t in tables)), (rows, columns))
-    matrix, distortion, _ = np.array([take(3) for _ in range(3)]), take()[:12], take(3)
+    matrix, distortion, _ = np.array([take(3) for _ in range(3)]), take(), take(3)
+    if len(distortion) not in (4, 5, 8, 12, 14):
+        raise ValueError(f"expected 4, 5, 8, 12 or 14 distortion coefficients, and found {len(distortion)}")
+    distortion = distortion[:12]  # it ignores a tilt
     turn, _ = (np.array([take(3) for _ in range(3)]) for _ in range(2))
     translation, centre = take(3), take(3)
     if kind == "pinhole":

@@ -33,7 +33,9 @@ def _read_numbers(path: Path, count: int) -> np.ndarray:
             return numbers(block[key] for key in _KEYS)
         words = text.split()
         if count == len(_KEYS):  # ptv.par: image names, which may hold spaces, and three flags come first
-            numbers(words[-count - 3 :], count + 3)
+            flags = numbers(words[-count - 3 :], count + 3)[:3]
+            if abs(flags).max() > 2:
+                raise ValueError("expected three flags before its last nine numbers")
         return numbers(words[-count:] if count == len(_KEYS) else words, count)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path}: the file is incomplete or damaged: {error}") from error

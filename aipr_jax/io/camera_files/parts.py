@@ -24,8 +24,8 @@ def numbers(words: Iterable[object], count: int | None = None) -> np.ndarray:
     values = np.array([float(word) for word in words])  # type: ignore[arg-type]
     if count is not None and len(values) != count:
         raise ValueError(f"expected {count} numbers, and found {len(values)}")
-    if not np.isfinite(values).all():
-        raise ValueError("it holds values that are not finite")
+    if not (abs(values) < 1e30).all():
+        raise ValueError("it holds values that are not finite, or far too large")
     return values
 
 

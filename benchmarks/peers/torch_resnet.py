@@ -1,4 +1,4 @@
-"""The spray paper's recipe in plain float32 PyTorch: the peer of benchmarks/spray.py."""
+"""The spray paper's recipe in plain float32 PyTorch: the peer of the classifier."""
 
 import csv
 import time

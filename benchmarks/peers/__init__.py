@@ -1,0 +1,1 @@
+"""Other programs, and stand-ins for them, that the benchmarks time beside ours."""

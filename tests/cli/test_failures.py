@@ -1,0 +1,82 @@
+"""Full disks, folders that cannot be written, Ctrl-C and kills lose nothing that was finished."""
+
+import contextlib
+import json
+import os
+import resource
+import runpy
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from aipr_jax import read_particles, read_volume
+from aipr_jax.cli import main
+
+
+@contextlib.contextmanager
+def no_room_past(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.fixture
+def begun(experiment):
+    """The arguments of a run whose first frame is finished, and its folder."""
+    arguments = ["reconstruct", str(experiment), "--out", str(out := experiment.parent / "out"), "--method", "mlos"]
+    main([*arguments, "--frames", "0"])
+    return arguments, out
+
+
+def whole_frames(out):
+    listed = [frame["index"] for frame in json.loads((out / "run.json").read_text())["frames"]]
+    assert all(len(read_particles(out / f"particles_00000{i}.csv")) for i in listed)
+    assert all(read_volume(path)[0].any() for path in out.glob("volume_*")) and not list(out.glob(".partial*"))
+    return listed
+
+
+def test_a_full_disk(begun, error_of):
+    arguments, out = begun
+    with no_room_past(2**20):
+        assert f"{out / 'volume_00000'}" in error_of(*arguments)
+    assert whole_frames(out) == [0]
+    (out / ".partial-0123abcd.volume_000001.nc").write_text("as a kill leaves it")
+    main(arguments)
+    assert whole_frames(out) == [0, 1, 2]
+
+
+def test_ctrl_c_during_a_save(begun, monkeypatch):
+    (arguments, out), save = begun, np.savetxt
+
+    def interrupted(path, *rest, **options):
+        if "000001" in path.name:
+            path.write_text("half")
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.2)
+        save(path, *rest, **options)
+
+    monkeypatch.setattr(np, "savetxt", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        main(arguments)
+    assert whole_frames(out)[:2] == [0, 1]
+
+
+@pytest.mark.parametrize("command", ["reconstruct", "velocity", "selfcal", "check", "calibrate", "demo", "train"])
+def test_a_folder_that_cannot_be_written(experiment, error_of, command):
+    inputs = {"calibrate": [experiment.parent / "cam1_markers.csv"], "demo": [], "train": []}.get(command, [experiment])
+    assert str(experiment / "out.png") in error_of(command, *inputs, "--out", experiment / "out.png")
+
+
+def test_a_checkpoint_without_room_leaves_the_last_good_one(tmp_path):
+    run = runpy.run_path(str(Path(__file__).parents[1] / "training" / "toy.py"))["run"]
+    run(tmp_path)
+    (tmp_path / "6").rename(tmp_path / "aside")
+    with no_room_past(300), pytest.raises(OSError, match="step 6 was not saved: File too large"):
+        run(tmp_path)
+    assert [row["step"] for row in run(tmp_path)[1]] == [2, 4, 6]
