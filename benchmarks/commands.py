@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Row, in_new_process, run_command, write_pair
+from harness import Row, first_and_second, in_new_process, run_command, write_pair
 
 PPP = 0.02  # which `selfcal` wants
 
@@ -41,4 +41,4 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
                     if command != "report":
                         shutil.rmtree(out, ignore_errors=True)
                     runs.append(run_command([command, *arguments], Path(name, f"cache {command}")))
-                yield size, f"`{command}`", *[*(run.seconds for run in runs), ""][:2], f"{runs[-1].gigabytes:.1f}"
+                yield size, f"`{command}`", *first_and_second(runs)

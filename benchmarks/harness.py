@@ -88,6 +88,11 @@ def run_command(arguments: Sequence[object], cache: Path) -> Usage:
     return Usage(time.perf_counter() - started, usage.ru_maxrss * _RSS_UNIT / 1e9)
 
 
+def first_and_second(runs: Sequence[Usage]) -> Row:
+    """The cells for one or two runs of a command."""
+    return runs[0].seconds, runs[1].seconds if runs[1:] else "", f"{runs[-1].gigabytes:.1f}"
+
+
 def print_table(rows: Iterable[Row]) -> None:
     """As Markdown, each row as soon as it is measured. The first is the header."""
     for i, row in enumerate(rows):

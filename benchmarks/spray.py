@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from harness import Row, in_new_process, run_command, timed
+from harness import Row, first_and_second, in_new_process, run_command, timed
 from PIL import Image
 
 import aipr_jax
@@ -43,11 +43,11 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
             "explain": [model, labels.parent],
         }.items():
             runs, out = [], folder / (command + ".png" * (command == "explain"))
-            for _ in range(2):
+            for _ in range(1 if command == "crossval" else 2):
                 shutil.rmtree(out, ignore_errors=True)
                 runs.append(run_command(["spray", command, *inputs, "--out", out], folder / f"cache {command}"))
             count = 12 if command == "explain" else len(list(labels.parent.glob("*.tif")))
-            yield f"`spray {command}`", count, runs[0].seconds, runs[1].seconds, f"{runs[1].gigabytes:.1f}", "", ""
+            yield f"`spray {command}`", count, *first_and_second(runs), "", ""
         for i, size in enumerate(args.sizes):
             paths = in_new_process(_write_frames, folder / size, FRAMES[size])
             arguments = ["spray", "predict", model, folder / size, "--out", folder / "labels.csv"]

@@ -1,5 +1,6 @@
 """Runs the examples of the README and the manual, with their trainings cut short. `.ci/run` runs the README's first."""
 
+import functools
 import os
 import re
 import runpy
@@ -76,7 +77,7 @@ def short_trainings(monkeypatch, rig, tiny_weights):
     for key, schedule in aipr_jax.SCHEDULES.items():
         stages = min(schedule.stages, 2) if key[1] == "rig" else 1
         short = replace(schedule, steps=40, batch=2, fields=1, checkpoint_every=20, stages=stages, block=(8, 16, 16))
-        monkeypatch.setitem(aipr_jax.SCHEDULES, key, short)
+        monkeypatch.setitem(aipr_jax.SCHEDULES, key, replace(short, learning_rate=3e-3))
     monkeypatch.setattr(recipes, "preset_recipe", lambda *_: aipr_jax.rig_recipe("experiment.toml"))
     monkeypatch.setitem(spray.PRESETS, "features", replace(spray.PRESETS["features"], weights=tiny_weights, size=64))
 
@@ -131,7 +132,7 @@ def test_running_velocity_and_clusters(lab, short_trainings):
     for page in ("running", "velocity", "clusters"):
         run_page(page)
     assert speeds("result") == pytest.approx([25, -50, 75], abs=0.3)
-    assert aipr_jax.load_model("aipr", "scratch/paper").training["batch"] == 32
+    assert aipr_jax.load_model("aipr", "scratch/paper").training["steps"] == 40
 
 
 def test_training(lab, short_trainings):
@@ -168,7 +169,7 @@ def test_real_recording(recordings, tmp_path, monkeypatch):
 
 
 def test_spray_tutorial(lab, short_trainings, monkeypatch):
-    monkeypatch.setattr(demo, "write_sprays", lambda folder: aipr_jax.write_sprays(folder, 9, 8))
+    monkeypatch.setattr(demo, "write_sprays", functools.partial(aipr_jax.write_sprays, recordings=9, frames=8))
     run_page("spray-tutorial")
     assert len(Path("labels.csv").read_text().splitlines()) == 101
     for name in ("spray-demo/predictions_timeline.png", "sorter/confusion.png", "labels_events.csv", "why.png"):

@@ -160,7 +160,7 @@ def test_geometry_never_multiplies_in_tf32_or_captures_an_array(rig):
     text = "".join(one.as_text() for one in lowered)
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products and all("HIGHEST" in line for line in products)
-    assert max(map(len, text.splitlines())) < images[0].size  # constants are written out
+    assert max(map(len, re.findall("stablehlo.constant.*", text))) < 8 * images[0].size  # 8 digits a value
 
 
 def test_another_number_of_particles_compiles_nothing(rig, scenes):

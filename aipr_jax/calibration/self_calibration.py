@@ -115,16 +115,23 @@ def _adjust(
     price = 1e-3 * (terms.T * weight) @ terms + (1e-5 * weight.sum() + 0.01) * everywhere.T @ everywhere / len(
         everywhere
     )
-    pull, best = ((left.T * weight) @ terms).ravel(), (np.inf, np.zeros(0), 0)
-    for degree in range(4):
+    pull = ((left.T * weight) @ terms).ravel()
+
+    def solve(degree: int, price: np.ndarray) -> tuple[float, np.ndarray, int]:
         free, change = np.tile(degree >= CUBIC_DEGREES, len(axes)), np.zeros(len(pull))
-        # If plain shifts of the images explain everything, perspective tells where the world was.
-        priced = normal + np.kron(np.eye(len(axes)), price) * (1 if degree else 1e-3)
-        change[free] = np.linalg.solve(priced[free][:, free], pull[free])
+        change[free] = np.linalg.solve((normal + np.kron(np.eye(len(axes)), price))[free][:, free], pull[free])
         remaining = left - (blind @ (terms @ change.reshape(len(axes), -1).T)[..., None])[..., 0]
         misfit = weight @ (remaining**2).sum(1) * (1 + 4 * (degree >= CUBIC_DEGREES).sum() / weight.sum())
-        if misfit < 0.97 * best[0]:
-            best = misfit, change, degree
+        return misfit, change, degree
+
+    # If plain shifts of the images explain everything, perspective tells where the world was. It tells it faintly,
+    # so the spots' noise is weighed against the size of the shifts, or the world would wander.
+    misfit, shifts, _ = solve(0, price)
+    noise, size = misfit / weight.sum() / (len(axes) - 3), (shifts**2).sum() / (len(axes) - 3)
+    best = solve(0, 1e-3 * price + 4 * noise / (size + 1e-12) * np.eye(len(price)))
+    for degree in (1, 2, 3):
+        if (found := solve(degree, price))[0] < 0.97 * best[0]:
+            best = found
     return best[1].reshape(len(cameras), 2, -1).mT, best[2]
 
 

@@ -9,6 +9,7 @@ from aipr_jax.errors import InputError, check_version
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.io.atomic import replacing
+from aipr_jax.io.hdf5 import hdf5_stream
 
 FORMAT_VERSION = 1
 _CONVENTIONS = "Coordinates are voxel centres on the calibration's own axes. Intensity is relative."
@@ -16,8 +17,7 @@ _CONVENTIONS = "Coordinates are voxel centres on the calibration's own axes. Int
 
 def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: str) -> None:
     """netCDF-4 with `intensity (z, y, x)`, coordinates and units."""
-    # Through a Python file, since HDF5's own driver can crash the process when the disk is full.
-    with replacing(path) as partial, partial.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
+    with hdf5_stream(path) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update(
             format_version=FORMAT_VERSION, method=method, voxel_size=grid.voxel_size, comment=_CONVENTIONS
         )

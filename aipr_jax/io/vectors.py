@@ -12,7 +12,7 @@ import numpy as np
 from aipr_jax.errors import InputError, check_version
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.vectors import Flag, VectorField
-from aipr_jax.io.atomic import replacing
+from aipr_jax.io.hdf5 import hdf5_stream
 
 FORMAT_VERSION = 1
 CONVENTIONS = (
@@ -23,7 +23,7 @@ CONVENTIONS = (
 
 def write_field(path: Path, field: VectorField, name: str, derived: Mapping[str, np.ndarray], units: str) -> None:
     """VTKHDF image data with the vectors as `name`, their sigma and flag, and the `derived` arrays."""
-    with replacing(path) as partial, partial.open("w+b") as stream, h5py.File(stream, "w") as file:
+    with hdf5_stream(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, vectors=name, units=units, comment=CONVENTIONS)
         root = file.create_group("VTKHDF")
         root.attrs.update(
@@ -62,7 +62,7 @@ def series_file(
     path: Path, grid: Grid, unit: str, times: Mapping[str, tuple[np.ndarray, str]], attributes: Mapping[str, Any]
 ) -> Iterator[Store]:
     """Yields a function that stores one array of a netCDF-4 series. `times` holds `t` and other values along it."""
-    with replacing(path) as partial, partial.open("w+b") as stream, h5netcdf.File(stream, "w") as file:
+    with hdf5_stream(path) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, **attributes)
         file.dimensions = dict(zip("tzyx", (len(times["t"][0]), *grid.shape), strict=True))
         for name, (values, units) in times.items():

@@ -115,6 +115,15 @@ def test_errors_of_five_pixels_that_vary_are_removed(views):
         )
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_cameras_that_agree_stay_where_they_are(seed):
+    (cameras, _), rng = aipr_jax.make_rig(VOLUME, distance=30_000), np.random.default_rng(seed)
+    clouds = rng.uniform(*VOLUME.bounds.T, (3, 150, 3))
+    frames = [[camera.project(points) + rng.normal(0, 0.15, (150, 2)) for camera in cameras] for points in clouds]
+    corrected, points = aipr_jax.self_calibrate(cameras, VOLUME, frames[1:], frames[:1]).cameras, VOLUME.lattice(3)
+    assert max(abs(a.project(points) - b.project(points)).max() for a, b in zip(corrected, cameras, strict=True)) < 0.1
+
+
 def test_selfcal_mends_an_experiment_that_check_refuses(experiment, scenes, error_of, capsys):
     folder, markers = experiment.parent, experiment.parent / "cam2_markers.csv"
     table = np.loadtxt(markers, delimiter=",", skiprows=1) + np.array([0, 0, 0, 3, -2])

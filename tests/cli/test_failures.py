@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aipr_jax import read_particles, read_volume
+from aipr_jax import Grid, read_particles, read_volume
 from aipr_jax.cli import main
+from aipr_jax.io.results import write_volume
 
 
 @contextlib.contextmanager
@@ -49,6 +50,14 @@ def test_a_full_disk(begun, error_of):
     (out / ".partial-0123abcd.volume_000001.nc").write_text("as a kill leaves it")
     main(arguments)
     assert whole_frames(out) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("room", [0, 700, 5000, 12_000, 60_000])
+def test_a_disk_that_fills_anywhere_in_a_volume(tmp_path, room):
+    grid = Grid.centred((20, 30, 40))
+    with no_room_past(room), pytest.raises(OSError, match=r"v\.nc: cannot write it: File too large"):
+        write_volume(tmp_path / "v.nc", np.ones(grid.shape, "f"), grid, "mm", "mlos")
+    assert not list(tmp_path.iterdir())
 
 
 def test_ctrl_c_during_a_save(begun, monkeypatch):

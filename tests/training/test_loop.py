@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 from aipr_jax import InputError
 
 TOY = Path(__file__).with_name("toy.py")
-run_here = runpy.run_path(str(TOY))["run"]
+FUNCTIONS = runpy.run_path(str(TOY))
+run_here = FUNCTIONS["run"]
 
 
 def launch(*commands):
@@ -28,8 +29,7 @@ def launch(*commands):
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training") / "run"
-    assert launch((folder, 1, 99)) == [0]
-    return np.load(f"{folder}.npy")
+    return FUNCTIONS["flatten"](*run_here(folder))
 
 
 def test_a_run_killed_on_four_devices_ends_on_two_as_it_would_on_one(tmp_path, unbroken):

@@ -38,6 +38,11 @@ def run(folder, stop_after=99, settings=None):
     )
 
 
+def flatten(state, history):
+    leaves = jax.tree.leaves((state.params, state.statistics, [row["loss"] for row in history]))
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+
 if __name__ == "__main__":
     folder, devices, stop_after, *cluster = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
@@ -49,5 +54,4 @@ if __name__ == "__main__":
         )
     state, history = run(folder, int(stop_after))
     if jax.process_index() == 0:
-        leaves = jax.tree.leaves((state.params, state.statistics, [row["loss"] for row in history]))
-        np.save(f"{folder}.npy", np.concatenate([np.ravel(leaf) for leaf in leaves]))
+        np.save(f"{folder}.npy", flatten(state, history))
