@@ -43,7 +43,8 @@ def _peer(name: str, size: str, ppp: float) -> tuple[float, str]:
     if name == "OpenLPT":
         from peers.openlpt_ipr import prepare
 
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # it prints every step
+        for stream in (1, 2):  # it prints every step
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         seconds, points = timed(prepare(scene))
         matches = aipr_jax.match_particles(points, scene.particles.positions, scene.grid.voxel_size)
         return seconds, f"{matches.found:.1%} found, {matches.ghosts:.1%} ghosts"
