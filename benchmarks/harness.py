@@ -96,6 +96,6 @@ def first_and_second(runs: Sequence[Usage]) -> Row:
 def print_table(rows: Iterable[Row]) -> None:
     """As Markdown, each row as soon as it is measured. The first is the header."""
     for i, row in enumerate(rows):
-        cells = [f"{c:.{3 if c < 0.1 else 2 if c < 10 else 1 if c < 100 else 0}f}" if isinstance(c, float) else str(c) for c in row]
+        cells = [f"{c:.{sum(c < top for top in (0.1, 10, 100))}f}" if isinstance(c, float) else str(c) for c in row]
         print(f"| {' | '.join(cells)} |" + ("" if i else "\n" + "|---" * len(row) + "|"), flush=True)
     print()

@@ -94,4 +94,4 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
             if peer and importlib.util.find_spec("pyopenlpt" if peer == "OpenLPT" else "numba"):
                 seconds, its_q = _peer_once(peer, size, ppp)
                 against = peer, its_q, seconds, f"{seconds / warm:.1f}"
-            yield size, f"`{method}`", ppp, q, f"{first:.0f}", warm, f"{peak:.1f}", *against
+            yield size, f"`{method}`", str(ppp), q, f"{first:.0f}", warm, f"{peak:.1f}", *against
