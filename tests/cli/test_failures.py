@@ -60,7 +60,9 @@ def test_a_disk_that_fills_anywhere_in_a_volume(tmp_path, room):
     assert not list(tmp_path.iterdir())
 
 
-def test_ctrl_c_during_a_save(begun, monkeypatch):
+def test_ctrl_c_during_a_save(begun, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     (arguments, out), save = begun, np.savetxt
 
     def interrupted(path, *rest, **options):
