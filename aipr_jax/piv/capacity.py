@@ -7,7 +7,8 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.grid import Grid, check_indices
 from aipr_jax.parallel import cores
 
-# Measured peaks of whole runs, with one frame being written while the next is computed.
+# Peaks of whole runs, with one frame being written while the next is computed. Those of MLOS and SF-MART were
+# measured so on a large volume; the rest are estimates.
 _BYTES_PER_VOXEL = {"mlos": 12, "mart": 12, "sf-mart": 12, "aipr": 15, "aipr-loop": 30, "fit": 8, "correlation": 10}
 _BYTES_PER_PIXEL = 250  # of all cameras, for `fit`; the others need less
 _CORES_PER_FRAME = {"aipr": 8, "aipr-loop": 8}  # the others gain little from more than two
