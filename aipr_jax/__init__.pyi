@@ -68,6 +68,7 @@ from .spray.train import train_classifier as train_classifier
 from .synthetic.rigs import make_rig as make_rig
 from .synthetic.scenes import Conditions as Conditions
 from .synthetic.scenes import Scene as Scene
+from .synthetic.scenes import make_recording as make_recording
 from .synthetic.scenes import make_scene as make_scene
 from .synthetic.sprays import make_injection as make_injection
 from .tomo.mart import mart as mart

@@ -16,6 +16,10 @@ class ReconstructionError(InputError):
     """The images are readable, but support no trustworthy reconstruction."""
 
 
+class OutOfStepError(ReconstructionError):
+    """A camera's image is of another instant than the others'."""
+
+
 class NoParticlesError(InputError):
     """A frame shows no particles to measure a rig on."""
 

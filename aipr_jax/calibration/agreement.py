@@ -15,14 +15,19 @@ from jax import Array, lax
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.shifts import fewest_moved
 from aipr_jax.geometry.sightlines import CHUNK, cross_box, lines_in_grid
 from aipr_jax.imaging.filters import gaussian_blur
+from aipr_jax.imaging.levels import Levels, spot_mask
 from aipr_jax.imaging.sampling import nearest
 from aipr_jax.imaging.vertex import vertex
+from aipr_jax.parallel import over_cores
 from aipr_jax.xla import materialise
 
 REACH = 8  # pixels searched on either side of a line
 _MOST_SPOTS = 3 * CHUNK
+_LINES = 256  # that are summed at once
+_BRIGHT = 0.3  # typical peaks
 _CLEAR = 4.5  # standard errors
 
 
@@ -34,10 +39,22 @@ class PairAgreement:
 
 
 @jax.jit
-def detail(images: Array) -> Array:
+def _detail(images: Array) -> Array:
     """Cleaned (cameras, rows, columns) images with zero local mean, and no spot far brighter than a typical one."""
     images = jnp.minimum(images, 2)
     return images - gaussian_blur(images, 2.0, 5)
+
+
+def clear_spots(cleaned: Array, levels: Levels, region: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Of cleaned (cameras, rows, columns) images: their details, and each one's (n, 2) bright spots within a mask."""
+    bright = np.asarray(_bright(cleaned, levels.noise / levels.peak)) & region
+    return np.asarray(_detail(cleaned)), [np.c_[np.divmod(np.flatnonzero(own), own.shape[1])[::-1]] for own in bright]
+
+
+@jax.jit
+def _bright(cleaned: Array, noise: Array) -> Array:
+    smooth = gaussian_blur(cleaned, 0.5, 1)  # a grainy spot would have many tops
+    return spot_mask(smooth, noise) & (smooth > _BRIGHT)
 
 
 def _lines(camera: Camera, spots: np.ndarray, grid: Grid) -> list[np.ndarray]:
@@ -45,7 +62,8 @@ def _lines(camera: Camera, spots: np.ndarray, grid: Grid) -> list[np.ndarray]:
     return np.split(lines, lines.shape[-1] // CHUNK, -1)
 
 
-def _float32(cameras: Sequence[Camera], grid: Grid) -> list[Camera]:
+def in_voxels(cameras: Sequence[Camera], grid: Grid) -> list[Camera]:
+    """The cameras in float32, taking the grid's voxel indices."""
     return [jax.tree.map(np.float32, camera.in_voxels(grid)) for camera in cameras]
 
 
@@ -67,16 +85,39 @@ def _sums_beside_lines(lines: Array, other: Camera, image: Array, box: Array) ->
 
 
 def measure_agreement(
-    details: np.ndarray, spots: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid
+    details: np.ndarray, spots: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, most: int = _MOST_SPOTS
 ) -> list[PairAgreement]:
-    """Each pair of cameras, from `detail` images and each camera's (n, 2) spot positions."""
-    lines = [_lines(camera, pixels, grid) for camera, pixels in zip(cameras, spots, strict=True)]
-    cameras, pairs = _float32(cameras, grid), []
-    for i, j in itertools.combinations(range(len(cameras)), 2):
-        chunks = [_sums_beside_lines(chunk, cameras[j], details[j], grid.voxel_bounds) for chunk in lines[i]]
+    """Each pair of cameras, from what `clear_spots` gives: details, and up to `most` of each camera's (n, 2) spot positions."""
+    spots = [own[np.linspace(0, len(own), min(len(own), most), endpoint=False, dtype=int)] for own in spots[:-1]]
+    lines = [lines_in_grid(camera, pixels, grid) for camera, pixels in zip(cameras, spots, strict=False)]
+    scaled, images = in_voxels(cameras, grid), [jnp.asarray(image) for image in details]
+
+    def measure(pair: tuple[int, int]) -> PairAgreement:
+        i, j = pair
+        chunks = (lines[i][..., start : start + _LINES] for start in range(0, max(len(spots[i]), 1), _LINES))
+        sums = [_sums_beside_lines(chunk, scaled[j], images[j], grid.voxel_bounds) for chunk in chunks]
         column, row = np.rint(spots[i]).astype(int).T
-        pairs.append(_judge((i, j), np.concatenate(chunks, 1), details[i][row, column]))
-    return pairs
+        return _judge(pair, np.concatenate(sums, 1), details[i][row, column])
+
+    return list(over_cores(measure, itertools.combinations(range(len(cameras)), 2)))
+
+
+def shifts_from_pairs(pairs: Sequence[PairAgreement], cameras: Sequence[Camera], grid: Grid) -> np.ndarray:
+    """The (cameras, 2) shifts of the images, in pixels, that explain the pairs' offsets. They move few cameras."""
+    centre, count = grid.bounds.mean(1), len(cameras)
+    slopes = np.stack([camera.jacobian(centre) for camera in cameras])
+    known = [pair for pair in pairs if pair.offset is not None]
+    design, offsets = np.zeros((len(known), count, 2)), np.array([pair.offset for pair in known], float)
+    for row, (i, j) in zip(design, (pair.cameras for pair in known), strict=True):
+        along = slopes[j] @ cameras[i].direction(centre)
+        row[j] = np.array([-along[1], along[0]]) / max(np.linalg.norm(along), 1e-12)
+        row[i] = -row[j] @ slopes[j] @ np.linalg.pinv(slopes[i])
+    design, lengths = design.reshape(len(known), 2 * count), np.ones(count)
+    for _ in range(30):  # reweighting makes the sum of the shifts' lengths least
+        spread = design * lengths.repeat(2)
+        shifts = (spread.T @ np.linalg.solve(spread @ design.T + 0.01 * np.eye(len(known)), offsets)).reshape(count, 2)
+        lengths = np.linalg.norm(shifts, axis=1) + 1e-3
+    return fewest_moved(shifts, slopes)
 
 
 def _judge(cameras: tuple[int, int], sums: np.ndarray, heights: np.ndarray) -> PairAgreement:
@@ -116,7 +157,7 @@ def lit_depth_beyond(
 ) -> list[int]:
     """Voxels of particles below and above the grid along `axis`, which the cameras `looking` look along."""
     lines = {i: _lines(cameras[i], spots[i], grid) for i in looking}
-    cameras, depth = _float32(cameras, grid), int(grid.counts[axis])
+    cameras, depth = in_voxels(cameras, grid), int(grid.counts[axis])
     reach = max(depth, 192)
     depths = np.arange(-reach, depth + reach, dtype=np.float32)
     signal, squares = np.sum(

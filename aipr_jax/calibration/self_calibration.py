@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aipr_jax.calibration.disparity import CUBIC_DEGREES, cubic_terms, fit_offsets
-from aipr_jax.calibration.matching import Spots, epipolar_pairs, match_spots, triangulate, within
+from aipr_jax.geometry.epipolar import Spots, epipolar_pairs, match_spots, triangulate, within
 from aipr_jax.errors import ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
@@ -20,6 +20,10 @@ _PAIR_REACH, _JOIN_REACHES = 16.0, (20.0, 45.0)  # pixels: errors of 5 in each c
 _MOST_CANDIDATES = 1_500_000
 _TOLERANCE = 0.8  # pixels
 _SHIFT = 9.0  # pixels by which views are moved, to count the matches that chance makes
+_REMATCHES, _SETTLED = 5, 0.04  # at most, and until the disparities change by fewer pixels rms
+
+# From cameras that nearly agree to (n, 3) particles, their (n, cameras, 2) spots or NaN, and their (n,) weights.
+Rematch = Callable[[Sequence[Camera]], tuple[np.ndarray, np.ndarray, np.ndarray] | None]
 
 
 @dataclass(frozen=True)
@@ -102,12 +106,17 @@ def _join(
 
 
 def _adjust(
-    cameras: Sequence[Camera], grid: Grid, points: np.ndarray, pixels: np.ndarray, weight: np.ndarray
+    cameras: Sequence[Camera], grid: Grid, points: np.ndarray, pixels: np.ndarray, weight: np.ndarray, worth: float
 ) -> tuple[np.ndarray, int]:
-    """The (cameras, 20, 2) least change that lets matched spots meet in some point, and its degree."""
-    slopes = np.concatenate([camera.jacobian(points) for camera in cameras], 1)
-    blind = np.eye(slopes.shape[1]) - slopes @ np.linalg.pinv(slopes)  # removes what moving a particle could explain
+    """The (cameras, 20, 2) least change that lets matched spots meet in some point, and its degree.
+
+    The (n, cameras, 2) pixels are NaN where a camera has no spot. A higher degree is taken if it removes
+    the share `worth` of the misfit.
+    """
     left = (pixels - np.stack([camera.project(points) for camera in cameras], 1)).reshape(len(points), -1)
+    known, left = np.isfinite(left)[..., None], np.nan_to_num(left)
+    slopes = known * np.concatenate([camera.jacobian(points) for camera in cameras], 1)
+    blind = known * np.eye(left.shape[1]) - slopes @ np.linalg.pinv(slopes)  # removes what a particle's move explains
     left, terms = (blind @ left[..., None])[..., 0], cubic_terms(_scaled(points, grid))
     everywhere, axes = cubic_terms(_scaled(grid.lattice(7), grid)), range(left.shape[1])
     normal = np.block([[(terms.T * (weight * blind[:, a, b])) @ terms for b in axes] for a in axes])
@@ -130,15 +139,22 @@ def _adjust(
     noise, size = misfit / weight.sum() / (len(axes) - 3), (shifts**2).sum() / (len(axes) - 3)
     best = solve(0, 1e-3 * price + 4 * noise / (size + 1e-12) * np.eye(len(price)))
     for degree in (1, 2, 3):
-        if (found := solve(degree, price))[0] < 0.97 * best[0]:
+        if (found := solve(degree, price))[0] < (1 - worth) * best[0]:
             best = found
     return best[1].reshape(len(cameras), 2, -1).mT, best[2]
 
 
 def self_calibrate(
-    cameras: Sequence[Camera], grid: Grid, frames: Sequence[Spots], held_out: Sequence[Spots]
+    cameras: Sequence[Camera],
+    grid: Grid,
+    frames: Sequence[Spots],
+    held_out: Sequence[Spots],
+    rematch: Rematch | None = None,
 ) -> SelfCalibration:
-    """Fits on `frames` and judges on `held_out`; each frame holds every camera's (n, 2) spots."""
+    """Fits on `frames` and judges on `held_out`; each frame holds every camera's (n, 2) spots.
+
+    A `rematch` refines the result. It need not find a spot in every camera, and so reaches where one is still far off.
+    """
     first, second, aligned = _align_pair(cameras, frames, grid)
     joined = {first: cameras[first], second: aligned}
     for reach, j in itertools.product(_JOIN_REACHES, range(len(cameras))):
@@ -166,9 +182,17 @@ def self_calibrate(
         points, left = triangulate(corrected, pixels, points)
         squares = (left**2).sum((1, 2))
         fields, degree = _adjust(
-            cameras, grid, points, pixels, 1 / (1 + squares / (2 * np.median(squares) + 1e-12)) ** 2
+            cameras, grid, points, pixels, 1 / (1 + squares / (2 * np.median(squares) + 1e-12)) ** 2, 0.03
         )
         corrected = [_corrected(camera, grid, field) for camera, field in zip(cameras, fields, strict=True)]
+    for _ in range(_REMATCHES):
+        if rematch is None or (found := rematch(corrected)) is None:
+            break
+        fields, degree = _adjust(cameras, grid, *found, 0.003)
+        earlier, corrected = corrected, [_corrected(c, grid, field) for c, field in zip(cameras, fields, strict=True)]
+        change = np.stack([new.project(found[0]) for new in corrected], 1)
+        if np.sqrt((triangulate(earlier, change, found[0])[1] ** 2).mean()) < _SETTLED:
+            break
     points, pixels = match(corrected, held_out)
     turns = np.random.default_rng(0).uniform(0, 2 * np.pi, len(cameras))
     shifts = _SHIFT * np.arange(len(cameras))[:, None] * np.c_[np.cos(turns), np.sin(turns)]

@@ -62,6 +62,7 @@ def reconstruct(
     volume: bool = True,
     overwrite: bool = False,
     check_cameras: bool = True,
+    keep_doubtful: bool = False,
     jobs: int | None = None,
     distributed: bool = False,
 ) -> None:
@@ -77,6 +78,7 @@ def reconstruct(
         volume: Write each frame's voxels as well as its particles.
         overwrite: Replace all results that are in the folder.
         check_cameras: Refuse cameras that disagree about where the particles are.
+        keep_doubtful: Keep a frame that would be refused, marked, with each particle's chance of being a ghost.
         jobs: Frames at once on each device; as many as cores and memory allow if not given.
         distributed: Share the frames among the processes of a SLURM or MPI job, through jax.distributed.
     """
@@ -97,11 +99,14 @@ def reconstruct(
             model=model,
             volume=volume,
             check_cameras=check_cameras,
+            keep_doubtful=keep_doubtful,
         )
     counts = [frame["particles"] for frame in record["frames"]]
+    shares = [frame["ghost_share"] for frame in record["frames"] if "ghost_share" in frame]
     print(
         f"{out}: {len(counts)} frame{'s' * (len(counts) != 1)}, "
         f"{sum(counts) / max(len(counts), 1):,.0f} particles per frame"
+        + (f", of which about {sum(shares) / len(shares):.1%} are ghosts" if shares else "")
     )
 
 
@@ -118,6 +123,7 @@ def velocity(
     volume: bool | None = None,
     overwrite: bool = False,
     check_cameras: bool = True,
+    keep_doubtful: bool = False,
     jobs: int | None = None,
     distributed: bool = False,
 ) -> None:
@@ -133,6 +139,7 @@ def velocity(
         volume: Write each frame's voxels; by default only where correlation needs them.
         overwrite: Replace the velocities in the folder, and its reconstructions if they are of other settings.
         check_cameras: As for reconstruct.
+        keep_doubtful: As for reconstruct.
         jobs: As for reconstruct.
         distributed: As for reconstruct.
     """
@@ -141,7 +148,12 @@ def velocity(
     from aipr_jax.piv.velocity import velocity
 
     reconstruction: dict[str, Any] = dict(
-        method=method, iterations=iterations, model=model, volume=volume, check_cameras=check_cameras
+        method=method,
+        iterations=iterations,
+        model=model,
+        volume=volume,
+        check_cameras=check_cameras,
+        keep_doubtful=keep_doubtful,
     )
     with progress_bar("velocity") as advance:
         record = velocity(

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from aipr_jax.fit.model import (
+    MOST_TILT,
     SIZE_DIMMING,
     Frame,
     Optics,
-    Swarm,
-    optics_terms,
+    Unknowns,
+    image_terms,
     residual_of,
     sharpen,
     stiffness,
+    volume_terms,
 )
 from aipr_jax.fit.spots import Moments, Spots, draw, place_spots, read
 from aipr_jax.geometry.camera import Camera
@@ -24,7 +26,12 @@ from aipr_jax.imaging.sampling import nearest
 from aipr_jax.xla import materialise
 
 _DIM = 0.05  # brightness below which a particle moves more gently
-_LONGEST_MOVE = 0.4  # sigmas
+_FAINTEST = 1e-4  # brightness of a particle that has died; 0 marks a spare place
+_NARROWEST = 0.33  # sigma in pixels, a little above the pixel's own 0.29
+_OUTSIDE = 16.0  # pixels by which a particle may leave the box, beyond which the cameras are not to be trusted
+# Set by trial on synthetic scenes. One step's limits, in sigmas for `position`; and the bounds of the values.
+_LONGEST_STEP = Unknowns(position=0.4, brightness=None, size=0.2, glint=0.3, slip=0.2)
+_LARGEST = Unknowns(position=None, brightness=None, size=0.6, glint=1.5, slip=None)
 
 
 class Links(NamedTuple):
@@ -34,9 +41,12 @@ class Links(NamedTuple):
     pixel: Array  # (2, ...)
     slope: Array  # (2, 3, ...) pixels per unit
     sigma: Array  # (2, ...)
+    tilt: Array
     gain: Array
     visible: Array
     compliance: Array  # (3, 3, n) inverse of the position's stiffness, for brightness 1
+    anchor: Array  # (3, n)
+    hold: Array  # (n,) the stiffness that draws a particle there, on the scale of the images' misfit
 
 
 class Pace(NamedTuple):
@@ -46,7 +56,7 @@ class Pace(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    swarm: Swarm
+    unknowns: Unknowns
     links: Links
     moments: Moments  # of the sharpened residual, (..., cameras, n)
     detail: Array  # (cameras, n) `Moments.level` of the model minus its blur
@@ -59,31 +69,46 @@ def _dot(a: Any, b: Any) -> Array:
     return sum((x * y for x, y in zip(a, b, strict=True)), jnp.float32(0))
 
 
-def _link(swarm: Swarm, frame: Frame, optics: Optics) -> Links:
+def _within(values: Array, limit: float) -> Array:
+    return values.clip(-limit, limit)
+
+
+def _link(swarm: Unknowns, anchor: Array, hold: Array, frame: Frame, optics: Optics, misfit: Array) -> Links:
+    def polynomial(coefficients: Array, terms: list[Array]) -> Array:
+        return _dot(jnp.moveaxis(coefficients, -1, 0)[..., None], terms)
+
     pixel, slope = materialise(jax.vmap(Camera.linearise, (0, None), (1, 2))(frame.cameras, swarm.position))
-    terms = optics_terms(pixel, tuple(side - 2 * frame.window for side in frame.signal.shape))
-    sigma, gain = (jnp.exp(_dot(jnp.moveaxis(c, -1, 0)[..., None], terms)) for c in (optics.sigma, optics.gain))
+    place = materialise(volume_terms(swarm.position, frame.box))
+    sigma = jnp.exp(polynomial(optics.sigma, place))
+    tilt = _within(polynomial(optics.tilt, place), MOST_TILT * frame.tilted)
+    image_shape = tuple(side - 2 * frame.window for side in frame.signal.shape)
+    gain = jnp.exp(polynomial(optics.gain, image_terms(pixel, image_shape)))
     visible = jax.vmap(nearest)(frame.visible, *(pixel + frame.window))
-    sigma, gain, visible = materialise((sigma, gain, visible))
+    sigma, tilt, gain, visible = materialise((sigma, tilt, gain, visible))
     # Never quite zero: a particle that one camera sees must not slide along its line of sight.
-    weight = materialise(stiffness(sigma, frame.blur, frame.sharpening).shift * (gain / sigma) ** 2 * (visible + 0.002))
-    per_camera = _dot(weight[:, None, None] * slope[:, None], slope[:, :, None])
-    a, b, c = materialise(sum(jnp.moveaxis(per_camera, 2, 0)))
+    weight = stiffness(sigma, tilt, frame.blur, frame.sharpening).shift * (gain / sigma) ** 2 * (visible + 0.002)
+    lever = materialise(jnp.sqrt(weight)[:, None] * slope)
+    per_camera = _dot((lever - tilt * lever[::-1])[:, None], lever[:, :, None])
+    hold = misfit * hold
+    held = jnp.eye(3)[..., None] * hold / (swarm.brightness + _DIM) ** 2
+    a, b, c = materialise(sum(jnp.moveaxis(per_camera, 2, 0)) + held)
     adjugate = materialise(jnp.stack([jnp.cross(u, v, axis=0) for u, v in ((b, c), (c, a), (a, b))]))
-    return Links(swarm.position, pixel, slope, sigma, gain, visible, adjugate / _dot(a, adjugate[0]))
+    return Links(
+        swarm.position, pixel, slope, sigma, tilt, gain, visible, adjugate / _dot(a, adjugate[0]), anchor, hold
+    )
 
 
-def _spots(swarm: Swarm, links: Links, frame: Frame) -> tuple[Spots, Array]:
+def _spots(swarm: Unknowns, links: Links, frame: Frame) -> tuple[Spots, Array]:
     """The spots, and their (cameras, n) peaks per unit of brightness."""
     pixel = links.pixel + swarm.slip + _dot(links.slope.swapaxes(0, 1), swarm.position - links.origin)
     pixel, sigma, gain = materialise(
         (
             pixel,
-            jnp.maximum(links.sigma * jnp.exp(swarm.size), 0.33),
+            jnp.maximum(links.sigma * jnp.exp(swarm.size), _NARROWEST),
             links.gain * jnp.exp(swarm.glint - SIZE_DIMMING * swarm.size),
         )
     )
-    return place_spots(pixel, sigma, frame.signal.shape, frame.window), gain
+    return place_spots(pixel, sigma, links.tilt if frame.tilted else None, frame.signal.shape, frame.window), gain
 
 
 def _moments(sharpened: Array, spots: Spots, cameras: int) -> Moments:
@@ -92,27 +117,28 @@ def _moments(sharpened: Array, spots: Spots, cameras: int) -> Moments:
 
 
 def _improve(
-    swarm: Swarm,
-    velocity: Swarm,
+    swarm: Unknowns,
+    velocity: Unknowns,
     links: Links,
     sharpened: Array,
     frame: Frame,
     optics: Optics,
     misfit: Array,
     pace: Pace,
-) -> tuple[Swarm, Swarm]:
+) -> tuple[Unknowns, Unknowns]:
     """One step with momentum, each unknown scaled by its own stiffness (Jacobi-preconditioned Gauss-Newton)."""
     spots, gain = _spots(swarm, links, frame)
-    level, shift, spread = _moments(sharpened, spots, len(gain))
+    level, shift, spread, _ = _moments(sharpened, spots, len(gain))
     sigma, b = spots.sigma.reshape(links.sigma.shape), swarm.brightness
-    stiff = stiffness(sigma, frame.blur, frame.sharpening)
+    stiff = stiffness(sigma, links.tilt, frame.blur, frame.sharpening)
     weight = gain**2 * jnp.maximum(links.visible, 0.1)
 
-    pull = materialise(sum(_dot(shift * gain / sigma, links.slope).swapaxes(0, 1)))
+    held = links.hold * (links.anchor - swarm.position) / (b + _DIM)
+    pull = materialise(sum(_dot(shift * gain / sigma, links.slope).swapaxes(0, 1)) + held)
     move = materialise(_dot(links.compliance, pull) / (b + _DIM))
     # Limited by how far the spots move, since depth may be far softer than the other directions.
     travel = jnp.sqrt(_dot(move, pull) / (b + _DIM) / sum(weight * stiff.shift[0]) + 1e-12)
-    move *= jnp.minimum(1, _LONGEST_MOVE / travel)
+    move *= jnp.minimum(1, _LONGEST_STEP.position / travel)
 
     brighten = _dot(gain, level) / _dot(weight, stiff.level) * 0.8
     size_prior, glint_prior = misfit / optics.size_spread**2, misfit / optics.glint_spread**2
@@ -123,17 +149,17 @@ def _improve(
     slip_prior = misfit / optics.slip_spread**2
     slip = (b * gain * shift / sigma - slip_prior * swarm.slip) / (b**2 * weight * stiff.shift / sigma**2 + slip_prior)
 
-    step = Swarm(move, brighten, widen.clip(-0.2, 0.2), glint.clip(-0.3, 0.3), slip.clip(-0.2, 0.2))
+    step = Unknowns(move, brighten, *map(_within, (widen, glint, slip), _LONGEST_STEP[2:]))
     velocity = materialise(jax.tree.map(lambda v, s: pace.momentum * v + pace.rate * s, velocity, step))
     moved = jax.tree.map(jnp.add, swarm, velocity)
-    bounded = Swarm(
-        jnp.clip(moved.position, frame.box[:, :1], frame.box[:, 1:]),
-        jnp.where(b > 0, jnp.maximum(moved.brightness, 1e-4), 0),  # spare places stay dark
-        moved.size.clip(-0.6, 0.6),
-        moved.glint.clip(-1.5, 1.5),
+    bounded = Unknowns(
+        jnp.clip(moved.position, frame.box[:, :1] - _OUTSIDE, frame.box[:, 1:] + _OUTSIDE),
+        jnp.where(b > 0, jnp.maximum(moved.brightness, _FAINTEST), 0),
+        _within(moved.size, _LARGEST.size),
+        _within(moved.glint, _LARGEST.glint),
         moved.slip,
     )
-    return bounded, velocity._replace(brightness=jnp.where(moved.brightness > 1e-4, velocity.brightness, 0))
+    return bounded, velocity._replace(brightness=jnp.where(moved.brightness > _FAINTEST, velocity.brightness, 0))
 
 
 def _chunk(tree: Any, i: Array) -> Any:
@@ -150,10 +176,13 @@ def _store(tree: Any, i: Array, values: Any) -> Any:
     )
 
 
-def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pace, misfit: Array) -> Fitted:
+def descend(
+    swarm: Unknowns, priors: tuple[Array, Array], chunks: Array, frame: Frame, optics: Optics, pace: Pace, misfit: Array
+) -> Fitted:
     """Takes `pace.steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
 
-    `misfit` is the variance of a pixel's error, which weighs the images against the priors on size, glint and slip.
+    `priors` are `Swarm.anchor` and `hold`. `misfit` is the variance of a pixel's error, which weighs the images against
+    those and the priors on size, glint and slip.
     """
     cameras, rows, columns = frame.signal.shape
 
@@ -162,9 +191,9 @@ def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pac
         empty = jax.tree.map(lambda s: jnp.zeros((len(swarm.brightness), *s.shape), s.dtype), shapes)
         return lax.fori_loop(0, chunks, lambda i, table: _store(table, i, function(i)), empty)
 
-    links = tabulate(lambda i: _link(_chunk(swarm, i), frame, optics))
+    links = tabulate(lambda i: _link(*_chunk((swarm, *priors), i), frame, optics, misfit))
 
-    def explain(swarm: Swarm) -> Array:
+    def explain(swarm: Unknowns) -> Array:
         def add(i: Array, canvas: Array) -> Array:
             some = _chunk(swarm, i)
             spots, gain = _spots(some, _chunk(links, i), frame)
@@ -174,10 +203,10 @@ def descend(swarm: Swarm, chunks: Array, frame: Frame, optics: Optics, pace: Pac
             frame.signal.shape
         )
 
-    def step(_: Array, state: tuple[Swarm, Swarm]) -> tuple[Swarm, Swarm]:
+    def step(_: Array, state: tuple[Unknowns, Unknowns]) -> tuple[Unknowns, Unknowns]:
         sharpened = sharpen(materialise(residual_of(explain(state[0]), frame)), frame)
 
-        def improve(i: Array, state: tuple[Swarm, Swarm]) -> tuple[Swarm, Swarm]:
+        def improve(i: Array, state: tuple[Unknowns, Unknowns]) -> tuple[Unknowns, Unknowns]:
             some, velocity = _chunk(state, i)
             return _store(state, i, _improve(some, velocity, _chunk(links, i), sharpened, frame, optics, misfit, pace))
 

@@ -1,6 +1,4 @@
-"""How far each fitted particle, and the fit as a whole, can be believed."""
-
-from dataclasses import dataclass
+"""How far each fitted particle stands clear of the noise and of its neighbours."""
 
 import numpy as np
 
@@ -8,9 +6,6 @@ from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 
 _DIMMEST = 0.06  # of a typical particle
-# By load: the more crowded the images, the more ghosts a small residual hides.
-_LOADS, _MOST_UNEXPLAINED = (0.02, 0.1, 0.2, 0.35), (0.7, 0.38, 0.1, 0.03)
-_LEAST_INDEPENDENCE = 0.92, 0.96, 0.96, 0.96
 
 
 def model_error(state: State, rig: FitRig) -> float:
@@ -28,11 +23,11 @@ def survivors(state: State, rig: FitRig, strictness: float) -> np.ndarray:
     return state.swarm.brightness > np.maximum(clear, strictness * np.minimum(1, 1.5 * others))
 
 
-def needed_by_every_camera(state: State, rig: FitRig) -> np.ndarray:
+def needed_by_every_camera(state: State, rig: FitRig, glint_spread: float) -> np.ndarray:
     """(n,) which particles each camera that sees them asks for, clearly and at a like brightness."""
     noise, doubt = rig.brightness_noise[:, None], model_error(state, rig) * state.others
     clear = state.wanted > (2 + rig.sparseness) * noise
-    alike = state.wanted + noise > 0.4 * state.swarm.brightness
+    alike = state.wanted + noise > min(0.4, np.exp(-3.6 * glint_spread)) * state.swarm.brightness
     significant = state.swarm.brightness * np.sqrt((state.seen / (noise**2 + doubt**2)).mean(0)) > 4
     return ((clear & alike) | (state.fitted.links.visible < 0.9)).all(0) & (significant | ~state.well_seen)
 
@@ -56,26 +51,3 @@ def uncertainty(state: State, rig: FitRig) -> np.ndarray:
     slip_variance = (state.swarm.slip[..., bright] ** 2).sum() / max((2 * views[bright] - 3).sum(), 1)
     slip = slip_variance * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
     return np.sqrt(1.2 * pixel_variance * crowding * alone + slip).T
-
-
-@dataclass(frozen=True)
-class Verdict:
-    unexplained: float  # `model_error`
-    independence: float  # `State.independence`, before the last pruning could flatter it
-    load: float  # `FitRig.load`
-    ppp: float
-
-    @property
-    def matched(self) -> bool:
-        """Whether particles that all cameras agree on explain most of the light."""
-        return self.unexplained < _MOST_UNEXPLAINED[0]
-
-    @property
-    def resolved(self) -> bool:
-        """Whether the particles are real ones, and not ghosts that add up to the same images."""
-        least, most = (np.interp(self.load, _LOADS, limits) for limits in (_LEAST_INDEPENDENCE, _MOST_UNEXPLAINED))
-        return bool(self.independence > least and self.unexplained < most)
-
-
-def judge(state: State, rig: FitRig, independence: float) -> Verdict:
-    return Verdict(model_error(state, rig), independence, rig.load, float(rig.spots.ppp.mean()))

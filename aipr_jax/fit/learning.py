@@ -1,4 +1,4 @@
-"""Refines what the cameras do to a particle: spot widths, gain, their scatter, and the background."""
+"""Refines what the cameras do to a particle: spot shapes, gain, their scatter, the images' shifts, and the background."""
 
 from dataclasses import replace
 
@@ -7,13 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from aipr_jax.fit.model import SIZE_DIMMING, Frame, Optics, Swarm, optics_terms
+from aipr_jax.fit.model import SIZE_DIMMING, Frame, Optics, Swarm, image_terms, volume_terms
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
+from aipr_jax.geometry.shifts import camera_shifts
 from aipr_jax.imaging.filters import block_reduce, enlarge, gaussian_blur
 
 PRIOR_WEIGHT = 1.5  # the fit absorbs some of each pixel's error, so the misfit understates it
 _SAMPLE = 12_000  # particles that are plenty for a few dozen numbers
+_SHIFT_SAMPLE = 3000
+_FEWEST = 10  # particles from which anything is learned
+_LONGEST_STEP = 0.1  # of a logarithm
+_SHIFT_BOOST = 1.5  # neighbours take up some of a spot's miss
+_STILL = 0.04  # pixels: cameras that all seem to have moved less are taken to be still
 _UNIFORMITY = 20.0  # a camera is taken to be uniform over its image with the weight of this many particles
 
 
@@ -22,32 +28,60 @@ def _sample(state: State) -> np.ndarray:
     return bright[:: len(bright) // _SAMPLE + 1]
 
 
-def learn_optics(state: State, optics: Optics, image_shape: tuple[int, ...]) -> tuple[Optics, Swarm]:
-    """One Gauss-Newton step on widths and gains. Whatever the particles' sizes and glints share moves there too."""
-    which, swarm = _sample(state), state.swarm
-    if len(which) < 10:
+def learn_optics(state: State, optics: Optics, rig: FitRig) -> tuple[Optics, Swarm]:
+    """One Gauss-Newton step on shapes and gains. Whatever the particles' sizes and glints share moves there too."""
+    which, swarm, links = _sample(state), state.swarm, state.fitted.links
+    if len(which) < _FEWEST:
         return optics, swarm
-    level, spread = state.fitted.moments.level[:, which], state.fitted.moments.spread[..., which]
+    level, _, spread, twist = (moment[..., which] for moment in state.fitted.moments)
     peak, stiff = state.peak[:, which], jax.tree.map(lambda a: a[..., which], state.stiffness)
-    terms = np.stack(optics_terms(state.fitted.links.pixel, image_shape), 1)
-    weighted = terms[..., which] * (np.minimum(peak, 2) ** 2 * (state.fitted.links.visible[:, which] > 0.9))[:, None]
-    prior = np.where(np.arange(terms.shape[1]), _UNIFORMITY, 0)
-    normal = weighted @ terms[..., which].mT + np.diag(prior + 3)
+    weight = np.minimum(peak, 2) ** 2 * (links.visible[:, which] > 0.9)
+    on_image = np.stack(image_terms(links.pixel, rig.valid.shape), 1)
+    in_volume = np.stack(volume_terms(swarm.position, rig.box))
 
-    def step(wanted: np.ndarray, present: np.ndarray) -> np.ndarray:
+    def step(terms: np.ndarray, wanted: np.ndarray, present: np.ndarray, longest: float = _LONGEST_STEP) -> np.ndarray:
+        prior, weighted = np.where(np.arange(terms.shape[-2]), _UNIFORMITY, 0), terms[..., which] * weight[:, None]
         pull = weighted @ wanted.clip(-1, 1)[..., None] - (prior * present)[..., None]
-        return np.linalg.solve(normal, pull)[..., 0].clip(-0.1, 0.1)
+        found = np.linalg.solve(weighted @ terms[..., which].mT + np.diag(prior + 3), pull)[..., 0]
+        return found.clip(-longest, longest)
 
-    widen = step((spread - SIZE_DIMMING / 2 * level) / (peak * stiff.size / 2), optics.sigma)
-    brighten = step(level / (peak * stiff.level) + swarm.glint[:, which], optics.gain) - SIZE_DIMMING / 2 * widen.sum(0)
+    # In the axes of a tilted spot, all changes of shape are about equally stiff; this turns them back to the image's.
+    t, dimming = links.tilt[:, which], SIZE_DIMMING / 2 * level
+    squares, scale = spread + t * twist, peak * stiff.size / 2
+    wider = (squares - 2 * t * twist + t**2 * squares[::-1] - dimming) / scale
+    leaning = 2 * ((1 + t**2) * twist - t * (squares.sum(0) - dimming)) / scale + t * wider.sum(0)
+    widen = step(in_volume, wider, optics.sigma)
+    tilt = optics.tilt * state.frame.tilted  # until spots are drawn tilted, their tilt is measured afresh each time
+    tilt = tilt + step(in_volume, leaning, tilt, 3 * _LONGEST_STEP)
+    dimmed = SIZE_DIMMING / 2 * (widen.sum(0) @ in_volume[:, which])
+    brighten = step(on_image, level / (peak * stiff.level) + swarm.glint[:, which] - dimmed, optics.gain)
     brighten -= brighten.mean(0)  # what all cameras share is the particles' own brightness
-    size = swarm.size[which].mean()
-    widen[..., 0] += size
-    glint = swarm.glint - (optics.glint_spread > 0.03) * np.einsum("ctn,ct->cn", terms, brighten)
-    learned = optics._replace(sigma=np.float32(optics.sigma + widen), gain=np.float32(optics.gain + brighten))
-    return learned, swarm._replace(
-        brightness=swarm.brightness * np.exp(-SIZE_DIMMING * size), size=swarm.size - size, glint=glint
+    size = np.linalg.solve(
+        in_volume[:, which] @ in_volume[:, which].T + np.diag([0, *[_UNIFORMITY] * (len(in_volume) - 1)]),
+        in_volume[:, which] @ swarm.size[which],
     )
+    shared = np.float32(size @ in_volume)
+    glint = swarm.glint - (optics.glint_spread > 0.03) * np.einsum("ctn,ct->cn", on_image, brighten)
+    learned = optics._replace(
+        sigma=np.float32(optics.sigma + widen + size), tilt=np.float32(tilt), gain=np.float32(optics.gain + brighten)
+    )
+    return learned, swarm._replace(
+        brightness=swarm.brightness * np.exp(-SIZE_DIMMING * shared), size=swarm.size - shared, glint=glint
+    )
+
+
+def learn_shifts(state: State, optics: Optics) -> Optics:
+    """With the shifts of the images that the spots' slips and residuals ask for, if they matter."""
+    which = _sample(state)
+    which = which[:: len(which) // _SHIFT_SAMPLE + 1]
+    if len(which) < _FEWEST:
+        return optics
+    peak, sigma, stiff = state.peak[:, which], state.sigma[..., which], state.stiffness.shift[..., which]
+    asked = (state.fitted.moments.shift[..., which] * sigma / (peak * stiff)).clip(-1, 1)
+    weight = np.minimum(peak, 2) ** 2 * stiff / sigma**2 * state.seen[:, which] / max(state.misfit, 1e-6)
+    miss = (state.swarm.slip[..., which] + _SHIFT_BOOST * asked).T + optics.shift
+    shift = camera_shifts(state.fitted.links.slope[..., which].T.mT, weight.T[..., None] * np.eye(2), miss)
+    return optics._replace(shift=np.float32(shift * (abs(shift).max() > _STILL)))
 
 
 def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
@@ -56,7 +90,7 @@ def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
     It errs low, since freedom that the images do not demand only shelters ghosts.
     """
     which, swarm = _sample(state), state.swarm
-    if len(which) < 10:
+    if len(which) < _FEWEST:
         return optics
     energy = (state.peak**2 * state.seen)[:, which]
 

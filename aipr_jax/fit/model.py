@@ -1,5 +1,15 @@
 """What the fit believes: particles, how each camera images them, and the frame that they must explain.
 
+It minimises, over all particles i and cameras c,
+
+    Σc ⟨r, (1 − k G) r⟩ + m Σi (size² / s₁² + Σc glint² / s₂² + Σc |slip|² / s₃² + hold |position − anchor|²)
+
+where r is a camera's image less the sum of its spots, G a blur and k the sharpening; m is the variance of a pixel's
+error, and s₁ to s₃ are the spreads in `Optics`. A spot peaks at brightness × gain × exp(glint − 0.7 size), has the
+camera's shape at the particle's place, widened by exp(size), and lies `slip` beside the particle's projection.
+This is iterative particle reconstruction (Wieneke 2013) with an optical transfer function (Schanz and others 2013),
+but all particles move at once, down the gradient.
+
 Lengths are in units of about one pixel, and image values in units of a typical particle's peak.
 """
 
@@ -11,18 +21,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.camera import Camera, monomials
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.xla import materialise
 
 CHUNK = 4080  # particles per pass; no power of two, whose strides collide in the cache
-OPTICS_TERMS = 6
+IMAGE_TERMS, VOLUME_TERMS = 6, 10
+MOST_TILT = 0.85  # an ellipse of 3.5 to 1 on the diagonal
 # A wider spot of the same `brightness` peaks lower by this power of its size, which decouples the two in the fit.
 SIZE_DIMMING = 0.7
 
 
-class Swarm(NamedTuple):
-    """Particles along the last axis."""
+class Unknowns(NamedTuple):
+    """What the descent changes. Particles lie along the last axis."""
 
     position: Any  # (3, n)
     brightness: Any  # (n,)
@@ -30,11 +41,28 @@ class Swarm(NamedTuple):
     glint: Any  # (cameras, n) logarithm of its brightness in a camera over its own
     slip: Any  # (2, cameras, n) pixels by which its spots miss where the calibration puts them
 
+
+class Swarm(NamedTuple):
+    """Particles along the last axis: their `Unknowns`, and what is known of them beforehand."""
+
+    position: np.ndarray
+    brightness: np.ndarray
+    size: np.ndarray
+    glint: np.ndarray
+    slip: np.ndarray
+    anchor: np.ndarray  # (3, n) where a particle is expected
+    hold: np.ndarray  # (n,) one over the variance of that; 0 if nothing is expected
+    identity: np.ndarray  # (n,) an integer that stays with a particle
+
     @classmethod
-    def plain(cls, position: np.ndarray, brightness: np.ndarray, cameras: int) -> "Swarm":
-        """Particles that look alike in every camera."""
-        none = np.zeros((2, cameras, len(brightness)), np.float32)
-        return cls(position, brightness, none[0, 0], none[0], none)
+    def plain(cls, position: np.ndarray, brightness: np.ndarray, cameras: int, first_identity: int = 0) -> "Swarm":
+        """Particles that look alike in every camera, and may lie anywhere."""
+        none, identity = np.zeros((2, cameras, len(brightness)), np.float32), np.arange(len(brightness))
+        return cls(position, brightness, none[0, 0], none[0], none, position, none[0, 0], first_identity + identity)
+
+    @property
+    def unknowns(self) -> Unknowns:
+        return Unknowns(*self[: len(Unknowns._fields)])
 
     def take(self, which: Any) -> "Swarm":
         return Swarm(*(array[..., which] for array in self))
@@ -44,13 +72,15 @@ class Swarm(NamedTuple):
 
 
 class Optics(NamedTuple):
-    """Per camera, coefficients of `optics_terms`: logarithms of spot widths in pixels, and of gain."""
+    """How each camera images a particle. A spot is exp(−(u² + v² − 2 tilt u v) / 2), with u and v in sigmas."""
 
-    sigma: Any  # (2, cameras, OPTICS_TERMS) along columns and rows
-    gain: Any  # (cameras, OPTICS_TERMS)
-    size_spread: Any  # standard deviation of `Swarm.size`
-    glint_spread: Any  # of `Swarm.glint`
-    slip_spread: Any  # of `Swarm.slip`
+    sigma: Any  # (2, cameras, VOLUME_TERMS) of `volume_terms`: log pixels, along a row and a column through its top
+    tilt: Any  # (cameras, VOLUME_TERMS) of `volume_terms`
+    gain: Any  # (cameras, IMAGE_TERMS) of `image_terms`, as a logarithm
+    shift: Any  # (cameras, 2) pixels by which this frame's images lie off the calibration
+    size_spread: Any  # standard deviation of `Unknowns.size`
+    glint_spread: Any  # of `Unknowns.glint`
+    slip_spread: Any  # of `Unknowns.slip`
 
 
 @jax.tree_util.register_dataclass
@@ -63,13 +93,20 @@ class Frame:
     saturated: Array
     visible: Array  # the usable share of a spot that is centred on each pixel
     cameras: Camera  # stacked
-    box: Array  # (3, 2) bounds of the particles
+    box: Array  # (3, 2) within which particles are sought; they may leave it
     blur: Array  # sigma, in pixels, of the blur that `sharpen` takes away
     sharpening: Array
     window: int = field(metadata={"static": True})  # pixels across a spot
+    tilted: bool = field(metadata={"static": True})  # whether spots are drawn with their tilt, which takes longer
 
 
-def optics_terms(pixel: Any, image_shape: tuple[int, ...]) -> list[Any]:
+def volume_terms(position: Any, box: Any) -> list[Any]:
+    """The quadratic terms of (3, n) positions, scaled to −1..1 over the box."""
+    scaled = ((2 * position - box.sum(1)[:, None]) / (box[:, 1:] - box[:, :1])).clip(-1, 1)
+    return monomials(*scaled, VOLUME_TERMS)
+
+
+def image_terms(pixel: Any, image_shape: tuple[int, ...]) -> list[Any]:
     """The quadratic terms of (2, ...) pixel positions, scaled to −1..1 over the image."""
     u, v = ((2 * pixel[axis] / image_shape[-1 - axis] - 1).clip(-1, 1) for axis in range(2))
     return [u * 0 + 1, u, v, u * u - 1 / 3, u * v, v * v - 1 / 3]
@@ -97,10 +134,11 @@ class Stiffness(NamedTuple):
     size: Any
 
 
-def stiffness(sigma: Any, blur: Any, sharpening: Any) -> Stiffness:
-    """In closed form, for (2, ...) spot widths."""
+def stiffness(sigma: Any, tilt: Any, blur: Any, sharpening: Any) -> Stiffness:
+    """In closed form, for (2, ...) spot widths. With a tilt, `shift` and `size` are only close."""
     kept = sigma**2 / (sigma**2 + blur**2 / 2)
-    area, through = np.pi * sigma[0] * sigma[1], sharpening * (kept[0] * kept[1]) ** 0.5
+    area = np.pi * sigma[0] * sigma[1] * (1 - tilt**2) ** -0.5
+    through = sharpening * (kept[0] * kept[1] / (1 - tilt**2 * (1 - kept[0]) * (1 - kept[1]))) ** 0.5
     mean, free = (kept[0] + kept[1]) / 2, 2 - SIZE_DIMMING
     size = (free**2 - 2 * free + 2) - through * (free**2 - 2 * free * mean + 2 * mean**2)
     return Stiffness(area * (1 - through), area / 2 * (1 - through * kept), area * size)

@@ -29,6 +29,7 @@ def propose(
     seed_level: float,
     per_line: int,
     most: int,
+    first_identity: int,
 ) -> Swarm:
     """Up to `most` dim new particles: the best `per_line` places on the line of sight of each peak in the residual.
 
@@ -57,7 +58,7 @@ def propose(
     cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
     _, first = np.unique(cells[0] + (cells[1] << 20) + (cells[2] << 40), return_index=True)
     found = found[:, np.sort(first)[:most]]
-    return Swarm.plain(found[:3], _FIRST_BRIGHTNESS * found[3], len(floors))
+    return Swarm.plain(found[:3], _FIRST_BRIGHTNESS * found[3], len(floors), first_identity)
 
 
 def _refined_peaks(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -83,19 +84,19 @@ def _best(followed: tuple[Array, Array, Array], per_line: int, floor: float) -> 
 
 def in_memory_order(swarm: Swarm, rig: FitRig) -> Swarm:
     """Sorted so that successive particles draw on nearby pixels."""
-    x, y, z = ((swarm.position - rig.box[:, :1]) / np.ptp(rig.box, axis=1)[:, None] * [[63], [63], [15]]).astype(
-        np.uint16
-    )
+    scaled = ((swarm.position - rig.box[:, :1]) / np.ptp(rig.box, axis=1)[:, None]).clip(0, 1)
+    x, y, z = (scaled * [[63], [63], [15]]).astype(np.uint16)
     return swarm.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
 
 
 def merge(swarm: Swarm, rig: FitRig, misfit_share: float) -> Swarm:
-    """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once."""
+    """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once. The elder stays."""
     tree = KDTree((rig.metric @ swarm.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
     pairs = tree.query_pairs(rig.merge_radius(misfit_share), output_type="ndarray")
     first_pair = np.full(len(swarm.brightness), len(pairs))
     np.minimum.at(first_pair, pairs.ravel(), np.arange(len(pairs)).repeat(2))
-    kept, gone = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)].T
+    pairs = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)]
+    kept, gone = np.take_along_axis(pairs, swarm.identity[pairs].argsort(1), 1).T
     merged = Swarm(*(array.copy() for array in swarm))
     merged.brightness[kept] += swarm.brightness[gone]
     for array in (merged.position, merged.size, merged.glint, merged.slip):

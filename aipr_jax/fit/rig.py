@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from aipr_jax.fit.model import OPTICS_TERMS, Frame, Optics
+from aipr_jax.fit.model import IMAGE_TERMS, VOLUME_TERMS, Frame, Optics
 from aipr_jax.fit.search import SEGMENT
 from aipr_jax.fit.spots import WINDOWS
 from aipr_jax.geometry.camera import Camera, stack_cameras
@@ -18,6 +18,7 @@ from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels
 from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_light
 
+_WINDOW_SIGMAS = 6.5
 _SPOT_ROOM = 3  # around the lit region, since a spot reaches past its centre
 
 
@@ -54,10 +55,6 @@ class FitRig:
         return float(np.exp(-80 * self.spots.ppp.mean() * self.sigma**2))
 
     @property
-    def window(self) -> int:
-        return next((width for width in WINDOWS if width >= 6.5 * self.spots.sigma.max()), WINDOWS[-1])
-
-    @property
     def brightness_noise(self) -> np.ndarray:
         """(cameras,) standard deviation of a lone spot's peak, as one camera measures it."""
         return (1.3 - 0.2 * self.sparseness) * self.noise / np.sqrt(np.pi * self.spots.sigma.prod(0))
@@ -70,7 +67,7 @@ class FitRig:
     @property
     def spread_range(self) -> tuple[float, float]:
         """Of size and glint. Crowded images cannot pay for such freedom."""
-        return 0.015, float(np.interp(self.load, [0.16, 0.2], [0.25, 0.015]))
+        return 0.015, float(np.interp(self.load, [0.03, 0.06, 0.16, 0.2], [0.5, 0.25, 0.25, 0.015]))
 
     @property
     def slip_range(self) -> tuple[float, float]:
@@ -102,13 +99,19 @@ class FitRig:
         return 2 if len(self.valid) == 2 or self.spots.ppp.mean() * self.depth < 0.03 else 3
 
     def first_optics(self) -> Optics:
-        sigma = np.zeros((*self.spots.sigma.shape, OPTICS_TERMS), np.float32)
+        sigma = np.zeros((*self.spots.sigma.shape, VOLUME_TERMS), np.float32)
         sigma[..., 0] = np.log(self.spots.sigma)
         return Optics(
             sigma,
             np.zeros_like(sigma[0]),
+            *(np.zeros((len(self.valid), count), np.float32) for count in (IMAGE_TERMS, 2)),
             *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.slip_range)], np.float32),
         )
+
+
+def window_for(sigma: float) -> int:
+    """The pixels across a spot that is drawn."""
+    return next((width for width in WINDOWS if width >= _WINDOW_SIGMAS * sigma), WINDOWS[-1])
 
 
 def make_fit_rig(
@@ -144,17 +147,17 @@ def make_fit_rig(
     )
 
 
-def take_frame(images: np.ndarray, above: Array, rig: FitRig) -> tuple[FitRig, Frame, Array]:
-    """From (cameras, rows, columns) counts, and those `above` the background: the rig with their seeding, their
-    `Frame`, and its lit pixels.
+def take_frame(above: Array, saturated: np.ndarray, rig: FitRig) -> tuple[FitRig, Frame, Array]:
+    """From (cameras, rows, columns) counts `above` the background, and a mask of that shape: the rig with their
+    seeding, their `Frame`, and its lit pixels.
     """
     levels, spots = rig.levels, rig.spots
     signal, usable, near = find_light(above, rig.valid, levels)
-    lit, saturated = np.asarray(near) & rig.on_volume, images >= levels.ceiling[:, None, None]
+    lit, window = np.asarray(near) & rig.on_volume, window_for(spots.sigma.max())
     (number, _), (_, ppp) = (
         count_spots(signal, levels.noise / levels.peak, mask, spots.sigma, spots.peak) for mask in (near, lit)
     )
-    signal, visible, usable, saturated, lit = _canvases(signal, (usable, saturated, lit), spots, rig.window)
+    signal, visible, usable, saturated, lit = _canvases(signal, (usable, saturated, lit), spots, window)
     rig = replace(rig, spots=jax.device_get(spots._replace(number=number, ppp=ppp)))
     # The less noise there is to amplify, the harder the residual can be sharpened.
     noise = rig.noise.mean()
@@ -162,9 +165,24 @@ def take_frame(images: np.ndarray, above: Array, rig: FitRig) -> tuple[FitRig, F
     sharpening = jnp.float32(np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95))
     return (
         rig,
-        Frame(signal, usable, saturated, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, rig.window),
+        Frame(signal, usable, saturated, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, window, False),
         lit,
     )
+
+
+def suited_to(
+    frame: Frame, lit: Array, rig: FitRig, shift: np.ndarray, window: int, tilted: bool
+) -> tuple[Frame, Array]:
+    """A frame and its lit pixels, for images that lie (cameras, 2) pixels off, and spots that need this `window`."""
+    each = (Camera(*(array[j] for array in rig.cameras)).shifted(own) for j, own in enumerate(shift))
+    frame = replace(frame, cameras=stack_cameras(list(each)), tilted=tilted)
+    if not (more := window - frame.window):
+        return frame, lit
+    signal, usable, saturated, visible, lit = (
+        jnp.pad(canvas, ((0, 0), (more, more), (more, more)))
+        for canvas in (frame.signal, frame.usable, frame.saturated, frame.visible, lit)
+    )
+    return replace(frame, signal=signal, usable=usable, saturated=saturated, visible=visible, window=window), lit
 
 
 @jax.jit(static_argnames="window")

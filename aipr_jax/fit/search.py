@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from aipr_jax.fit.model import Frame, Optics, optics_terms, sharpen, stiffness
+from aipr_jax.fit.model import Frame, Optics, image_terms, sharpen, stiffness
 from aipr_jax.geometry.sightlines import cross_box, line_through
 from aipr_jax.imaging.filters import dilate, gaussian_blur
 from aipr_jax.xla import materialise
@@ -30,12 +30,12 @@ def find_clues(residual: Array, frame: Frame, optics: Optics) -> Clues:
     rows, columns = (side - 2 * frame.window for side in residual.shape[1:])
     pixel = jnp.arange(residual.shape[2]) - frame.window, jnp.arange(residual.shape[1])[:, None] - frame.window
     log_gain = sum(
-        c[:, None, None] * term for c, term in zip(optics.gain.T, optics_terms(pixel, (rows, columns)), strict=True)
+        c[:, None, None] * term for c, term in zip(optics.gain.T, image_terms(pixel, (rows, columns)), strict=True)
     )
     matched = jax.vmap(gaussian_blur, (0, 0, None))(
         sharpen(residual, frame), 0.8 * sigma.mean(0), frame.window // 2 - 1
     )
-    scale = 2 * jnp.pi * sigma.prod(0) / stiffness(sigma, frame.blur, frame.sharpening).level / 1.4
+    scale = 2 * jnp.pi * sigma.prod(0) / stiffness(sigma, 0.0, frame.blur, frame.sharpening).level / 1.4
     brightness = materialise(matched * scale[:, None, None] * jnp.exp(-log_gain))
 
     def halfway(values: Array, axis: int) -> Array:

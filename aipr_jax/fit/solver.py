@@ -1,158 +1,228 @@
-"""The rounds of the particle fit: propose, descend, prune and learn, until nothing more is gained."""
+"""The particle fit as a solver: `start`, then `step` until `finished`, and take the `result`.
+
+Each step is one round: propose particles, descend, prune, and learn the optics.
+"""
 
 import logging
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from enum import StrEnum
 
 import numpy as np
 from jax import Array
 
 from aipr_jax.fit.descent import Pace
-from aipr_jax.fit.evidence import Verdict, judge, model_error, needed_by_every_camera, survivors, uncertainty
-from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, learn_spreads
-from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Swarm
+from aipr_jax.fit.evidence import model_error, needed_by_every_camera, survivors, uncertainty
+from aipr_jax.fit.ghosts import describe
+from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, learn_shifts, learn_spreads
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Swarm, volume_terms
 from aipr_jax.fit.population import in_memory_order, merge, propose
-from aipr_jax.fit.rig import FitRig, take_frame
+from aipr_jax.fit.rig import FitRig, suited_to, window_for
+from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, plan_round
 from aipr_jax.fit.state import State, settle
 from aipr_jax.geometry.particles import Particles
 
 log = logging.getLogger(__name__)
 
-_MOST_ROUNDS = 80
-_QUICK_ROUNDS = 4
-_CROWDED = 0.17  # load
-_NOISY = 0.04  # of a typical particle's peak
-_STRICT = 0.35  # a pruning that leaves only what will be reported; it also shakes the fit out of poor minima
-_PROGRESS = 0.95  # the misfit beyond most of the noise must fall by this factor from one strict pruning to the next
-_POLISH = Pace(10, 0.35, 0.8)
+_FIRST_MISFIT = 0.05  # variance of a pixel's error, before any is measured
+_LAST_PRUNINGS = 4
+_CLIPPED = 0.9  # of their sigma: the widest spots may lose a little more of their rims than the rest
 
 
-class _Round(NamedTuple):
-    share: float  # new particles tried, over the number expected
-    per_line: int  # and on each line of sight
-    seed_level: float  # of the residual's rms: lower peaks are not followed
-    pace: Pace  # after new particles are added
-    strictness: float
-    mend: Pace  # after the pruning
+class Status(StrEnum):
+    RUNNING = "running"
+    EXACT = "exact"  # the images are explained to the last detail
+    SETTLED = "settled"  # further rounds gain nothing
+    HOPELESS = "hopeless"  # such spots at places that all cameras agree on cannot explain the images
+    ROUND_LIMIT = "round limit"  # it was still gaining
 
 
-def _plan_round(number: int, rig: FitRig, misfit_share: float) -> _Round:
-    steady, mend = Pace(16, 0.35, 0.9), Pace(5, 0.35, 0.85)
-    if rig.load > _CROWDED:
-        plan = _Round(1.5, 3, 0.35, steady._replace(steps=24), 0.1 if number % 5 else _STRICT, mend)
-    elif (
-        number <= _QUICK_ROUNDS and rig.noise.mean() < _NOISY
-    ):  # clean images bear bolder steps, and are often done by then
-        plan = _Round(np.clip(3 * misfit_share, 0.15, 1), 2, 0.7, Pace(13, 0.5, 0.8), 0.2, Pace(5, 0.5, 0.7))
-    else:
-        plan = _Round(np.clip(14 * misfit_share, 0.2, 1), 2, 0.4, steady, 0.15 if number % 3 else _STRICT, mend)
-    if number > 1:
-        return plan
-    return plan._replace(share=np.clip(15 * rig.load, 1.5, 3), per_line=3, pace=Pace(12, 0.45, 0.8))
+@dataclass(frozen=True)
+class Fit:
+    """All that one round hands to the next."""
+
+    rig: FitRig
+    limits: Limits
+    frame: Frame
+    lit: Array  # the canvas's pixels by which the fit judges itself
+    optics: Optics
+    swarm: Swarm
+    identities: int  # given out so far
+    capacity: int  # chunks of particles
+    state: State | None = None  # of the last descent
+    rounds: int = 0
+    status: Status = Status.RUNNING
+    independence: float = 1.0  # when last only laxly pruned, since a strict pruning flatters it
+    least_excess: float = np.inf  # of the misfit over most of the noise, at a strict pruning
+    stalled: int = 0  # strict prunings without progress
 
 
 @dataclass(frozen=True)
 class FitResult:
     particles: Particles  # world units; all that enough cameras see, outside the requested grid too
-    verdict: Verdict
-    rounds: int
+    swarm: Swarm  # the same as the fit holds them, with their identities; for the `start` of another frame
+    evidence: np.ndarray  # (n, k) for `ghost_chances`
     optics: Optics
+    status: Status
+    rounds: int
+    unexplained: float  # `model_error`
+    independence: float
+    sigma: np.ndarray  # (cameras, 2) typical widths in pixels, along columns and rows
     images: np.ndarray  # (cameras, rows, columns) above the background, in typical particles' peaks
     residual: np.ndarray
 
 
-@dataclass
-class _Fit:
-    """What carries over from round to round, other than the particles."""
-
-    rig: FitRig
-    frame: Frame
-    lit: Array
-    optics: Optics
-    capacity: int
-    misfit: float = 0.05
-
-    def settle(self, swarm: Swarm, pace: Pace) -> State:
-        while self.capacity * CHUNK < len(swarm.brightness):
-            self.capacity *= 2
-        misfit = PRIOR_WEIGHT * self.misfit
-        return settle(swarm, self.frame, self.optics, self.lit, pace=pace, misfit=misfit, capacity=self.capacity)
-
-    def prune(self, state: State, keep: np.ndarray, pace: Pace) -> State:
-        pruned = self.settle(merge(state.swarm.take(keep), self.rig, state.misfit_share), pace)
-        self.misfit = max(pruned.misfit, 1e-7)
-        return pruned
-
-    def learn(self, state: State) -> Swarm:
-        self.optics, swarm = learn_optics(state, self.optics, self.rig.valid.shape)
-        self.frame = learn_background(self.frame, state.fitted.model, state.fitted.residual)
-        return swarm
-
-
-def fit_frame(images: np.ndarray, above: Array, rig: FitRig) -> FitResult:
-    """Fits one frame: its (cameras, rows, columns) counts, and those `above` the background.
-
-    Look at the result's `verdict` before using its particles.
-    """
-    rig, frame, lit = take_frame(images, above, rig)
+def start(
+    rig: FitRig,
+    frame: Frame,
+    lit: Array,
+    *,
+    swarm: Swarm | None = None,
+    optics: Optics | None = None,
+    limits: Limits | None = None,
+) -> Fit:
+    """From what `take_frame` gives, and from nothing more or from known particles and optics."""
+    none = Swarm.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
+    swarm, optics = swarm or none, optics or rig.first_optics()
     capacity = 2 ** int(np.ceil(np.log2(max(3.5 * rig.expected_count / CHUNK, 4))))
-    fit = _Fit(rig, frame, lit, rig.first_optics(), capacity)
-    state, rounds, independence = _grow(fit)
-    if rig.noise.mean() > _NOISY and model_error(state, rig) < rig.noise.mean():
+    fit = Fit(rig, limits or Limits(), frame, lit, optics, swarm, int(swarm.identity.max(initial=-1)) + 1, capacity)
+    fit = _with_optics(fit, optics)
+    if len(swarm.brightness):
+        return _descend(fit, swarm, POLISH)
+    return fit if rig.load < fit.limits.most_load else replace(step(fit), status=Status.HOPELESS)
+
+
+def _descend(fit: Fit, swarm: Swarm, pace: Pace, misfit: float | None = None) -> Fit:
+    capacity = fit.capacity
+    while capacity * CHUNK < len(swarm.brightness):
+        capacity *= 2
+    weight = PRIOR_WEIGHT * (misfit or _misfit(fit))
+    state = settle(swarm, fit.frame, fit.optics, fit.lit, pace=pace, misfit=weight, capacity=capacity)
+    return replace(fit, swarm=state.swarm, state=state, capacity=capacity)
+
+
+def _misfit(fit: Fit) -> float:
+    return max(fit.state.misfit, 1e-7) if fit.state else _FIRST_MISFIT
+
+
+def _state(fit: Fit) -> State:
+    assert fit.state is not None, "take a step first"
+    return fit.state
+
+
+def _prune(fit: Fit, keep: np.ndarray, pace: Pace, misfit: float | None = None) -> Fit:
+    return _descend(fit, merge(fit.swarm.take(keep), fit.rig, _state(fit).misfit_share), pace, misfit)
+
+
+def _shapes(fit: Fit, optics: Optics) -> tuple[np.ndarray, np.ndarray]:
+    """(2, cameras, k) whole widths along columns and rows, and (cameras, k) tilts, at some of the particles."""
+    position = fit.swarm.position[:, :: 1 + len(fit.swarm.brightness) // 500]
+    terms = np.stack(volume_terms(position if position.size else fit.rig.box.mean(1)[:, None], fit.rig.box))
+    tilt = (optics.tilt @ terms).clip(-0.9, 0.9)
+    return np.exp(optics.sigma @ terms) / np.sqrt(1 - tilt**2), tilt
+
+
+def _with_optics(fit: Fit, optics: Optics) -> Fit:
+    """With a frame that can draw their spots. It never goes back, as each kind of frame is compiled anew."""
+    sigma, tilt = _shapes(fit, optics)
+    # A tilt that is small beside what else the model misses is not worth its time.
+    plain = np.clip(1.5 * (fit.state.misfit_share if fit.state else 0), *fit.limits.plain_tilt)
+    tilted = fit.frame.tilted or bool(np.sqrt((tilt**2).mean(1)).max() > plain)
+    window = max(fit.frame.window, window_for(_CLIPPED * np.quantile(sigma.max(0), 0.9, axis=1).max()))
+    frame, lit = suited_to(fit.frame, fit.lit, fit.rig, optics.shift, window, tilted)
+    return replace(fit, optics=optics, frame=frame, lit=lit)
+
+
+def step(fit: Fit) -> Fit:
+    """One round."""
+    rig, limits, number, misfit = fit.rig, fit.limits, fit.rounds + 1, _misfit(fit)
+    plan = plan_round(number, rig, fit.state.misfit_share if fit.state else 1.0, limits)
+    residual = fit.state.fitted.residual if fit.state else fit.frame.signal
+    most = int(plan.share * max(rig.expected_count, 1000))
+    search = plan.seed_level, plan.per_line, most, fit.identities
+    new = propose(residual, fit.frame, fit.optics, rig, np.asarray(fit.lit), *search)
+    fit = _descend(fit, in_memory_order(fit.swarm.joined(new), rig), plan.pace)
+    fit = _prune(fit, survivors(_state(fit), rig, plan.strictness), plan.mend, misfit)
+    fit, state = replace(fit, rounds=number, identities=fit.identities + len(new.brightness)), _state(fit)
+    log.debug("round %d: %d particles, residual %.4f", number, len(state.swarm.brightness), state.misfit_share)
+    unexplained = model_error(state, rig)
+    # A fit that was slow to get here has more ghosts left at the same misfit.
+    exact = limits.exact * (5 / 3 if number <= limits.quick_rounds else 1)
+    if state.misfit_share < exact and unexplained < limits.exact and state.independence > 0.98:
+        return replace(fit, status=Status.EXACT, independence=state.independence)
+    if number >= limits.quick_rounds and unexplained > limits.hopeless[state.independence > 0.95]:
+        return replace(fit, status=Status.HOPELESS)
+    fit = _take_stock(fit) if plan.is_strict else _learn(fit)
+    return replace(fit, status=Status.ROUND_LIMIT) if number >= limits.most_rounds and not finished(fit) else fit
+
+
+def _learn(fit: Fit) -> Fit:
+    state = _state(fit)
+    fit, optics = replace(fit, independence=state.independence), learn_shifts(state, fit.optics)
+    if state.independence > np.interp(fit.rig.load, *fit.limits.independent):
+        optics, swarm = learn_optics(state, optics, fit.rig)
+        fit = replace(fit, swarm=swarm, frame=learn_background(fit.frame, state.fitted.model, state.fitted.residual))
+    changed = _with_optics(fit, optics)
+    # The last residual does not fit a canvas of another size.
+    return changed if changed.frame.window == fit.frame.window else _descend(changed, changed.swarm, POLISH)
+
+
+def _take_stock(fit: Fit) -> Fit:
+    state, rig, limits = _state(fit), fit.rig, fit.limits
+    excess = max(state.misfit - 0.75 * float(np.mean(rig.noise**2)), 0.1 * state.misfit)
+    stalled = fit.stalled + 1 if excess >= limits.progress * fit.least_excess else 0
+    done = stalled > (rig.load > limits.busy) or not len(fit.swarm.brightness)
+    return replace(
+        fit,
+        optics=learn_spreads(state, fit.optics, rig),
+        least_excess=min(fit.least_excess, excess),
+        stalled=stalled,
+        status=Status.SETTLED if done else Status.RUNNING,
+    )
+
+
+def finished(fit: Fit) -> bool:
+    return fit.status != Status.RUNNING
+
+
+def result(fit: Fit) -> FitResult:
+    """Prunes what some camera does not ask for. `ghost_chances` says how far each of the rest can be believed."""
+    rig, before = fit.rig, len(fit.swarm.brightness)
+    if rig.noise.mean() > fit.limits.noisy and model_error(_state(fit), rig) < rig.noise.mean():
         # Sharpening has done its work, and costs precision where noise is the only error.
-        fit.frame = replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)
-        state = fit.settle(state.swarm, _POLISH)
-    for _ in range(4):
-        keep = survivors(state, rig, _STRICT) & needed_by_every_camera(state, rig)
+        fit = _descend(replace(fit, frame=replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)), fit.swarm, POLISH)
+    for _ in range(_LAST_PRUNINGS * (fit.status != Status.HOPELESS)):
+        keep = survivors(_state(fit), rig, STRICTNESS) & needed_by_every_camera(
+            _state(fit), rig, fit.optics.glint_spread
+        )
         if keep.all():
             break
-        state = fit.prune(state, keep, _POLISH)
+        fit = _prune(fit, keep, POLISH)
         if keep.mean() > 0.99:
             break
-        fit.optics = learn_spreads(state, fit.optics, rig)
+        fit = replace(fit, optics=learn_spreads(_state(fit), fit.optics, rig))
 
-    reported = needed_by_every_camera(state, rig) & (state.seen.sum(0) >= rig.fewest_views)
-    swarm, inner = state.swarm, (slice(None), *[slice(rig.window, -rig.window)] * 2)
-    particles = Particles(
-        rig.space.to_world(swarm.position.T),
-        swarm.brightness * np.exp(-SIZE_DIMMING * swarm.size),
-        rig.space.voxel_size * uncertainty(state, rig),
+    state = _state(fit)
+    swarm, reported = state.swarm, state.seen.sum(0) >= rig.fewest_views
+    sigma, peak = uncertainty(state, rig), swarm.brightness * np.exp(-SIZE_DIMMING * swarm.size)
+    particles = Particles(rig.space.to_world(swarm.position.T), peak, rig.space.voxel_size * sigma)
+    evidence = describe(state, rig, fit.optics, sigma, fit.independence, len(swarm.brightness) / max(before, 1))
+    inner = slice(None), *[slice(fit.frame.window, -fit.frame.window)] * 2
+    return FitResult(
+        particles[reported],
+        swarm.take(reported),
+        evidence[reported],
+        fit.optics,
+        fit.status,
+        fit.rounds,
+        model_error(state, rig),
+        fit.independence,
+        np.median(_shapes(fit, fit.optics)[0], -1).T,
+        *(np.asarray(canvas)[inner] for canvas in (fit.frame.signal, state.fitted.residual)),
     )
-    signal, residual = (np.asarray(canvas)[inner] for canvas in (fit.frame.signal, state.fitted.residual))
-    return FitResult(particles[reported], judge(state, rig, independence), rounds, fit.optics, signal, residual)
 
 
-def _grow(fit: _Fit) -> tuple[State, int, float]:
-    """Returns the last state, the rounds taken, and the independence when last only laxly pruned."""
-    rig, lit = fit.rig, np.asarray(fit.lit)
-    # Ghosts would teach narrow spots, so the optics wait for some independence.
-    trusted = 0.92 if rig.load > _CROWDED else 0.83
-    patience = 2 if rig.load > 0.11 else 1  # strict prunings without progress
-    noise_variance = float(np.mean(rig.noise**2))
-    swarm = Swarm.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
-    residual, misfit_share, independence, best, stalled = fit.frame.signal, 1.0, 1.0, np.inf, 0
-    for rounds in range(1, _MOST_ROUNDS + 1):
-        plan = _plan_round(rounds, rig, misfit_share)
-        most = int(plan.share * max(rig.expected_count, 1000))
-        new = propose(residual, fit.frame, fit.optics, rig, lit, plan.seed_level, plan.per_line, most)
-        state = fit.settle(in_memory_order(swarm.joined(new), rig), plan.pace)
-        state = fit.prune(state, survivors(state, rig, plan.strictness), plan.mend)
-        swarm, residual = state.swarm, state.fitted.residual
-        misfit_share = state.misfit_share
-        log.debug("round %d: %d particles, residual %.4f", rounds, len(swarm.brightness), misfit_share)
-        # A fit that was slow to get here has more ghosts left at the same misfit.
-        finished = 0.02 if rounds <= _QUICK_ROUNDS else 0.012
-        if misfit_share < finished and model_error(state, rig) < 0.012 and state.independence > 0.98:
-            return state, rounds, state.independence  # clean images, explained to the last detail
-        if plan.strictness == _STRICT:
-            fit.optics = learn_spreads(state, fit.optics, rig)
-            excess = max(state.misfit - 0.75 * noise_variance, 0.1 * state.misfit)
-            stalled = stalled + 1 if excess >= _PROGRESS * best else 0
-            best = min(best, excess)
-            if stalled >= patience or not len(swarm.brightness):
-                break
-        else:
-            independence = state.independence
-            if independence > trusted:
-                swarm = fit.learn(state)
-    return state, rounds, independence
+def solve(fit: Fit) -> FitResult:
+    """Steps a started fit to its end."""
+    while not finished(fit):
+        fit = step(fit)
+    return result(fit)

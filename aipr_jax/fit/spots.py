@@ -1,5 +1,6 @@
 """Draws Gaussian spots on images, and reads images under them. Spots are the last axis, which XLA vectorises."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +10,9 @@ from jax.scipy.special import erf
 from aipr_jax.xla import materialise
 
 _ROWS_PER_PASS = {6: 6, 8: 8, 10: 5, 12: 4}  # XLA compiles a loop to one kernel only if its body is small
+_TILTED_ROWS = {6: 6, 8: 4, 10: 5, 12: 4}
 WINDOWS = tuple(_ROWS_PER_PASS)
+_STEEPEST = 9.0  # bounds a tilt's exponent, since this far out the profiles are only rounding errors
 
 
 class Spots(NamedTuple):
@@ -19,10 +22,11 @@ class Spots(NamedTuple):
     profile: Array  # (2, window, n) along columns and rows; their outer product peaks at about 1
     first: Array  # (2, n) pixels from the spot's centre to its window's corner
     sigma: Array  # (2, n)
+    tilt: Array | None  # (n,) as in `Optics`; None where all spots are upright
 
 
-def place_spots(pixel: Array, sigma: Array, canvas_shape: tuple[int, ...], window: int) -> Spots:
-    """From (2, cameras, k) image positions and widths, which include the blur of the pixel itself."""
+def place_spots(pixel: Array, sigma: Array, tilt: Array | None, canvas_shape: tuple[int, ...], window: int) -> Spots:
+    """From (2, cameras, k) image positions and widths, which include the pixel's own blur, and (cameras, k) tilts."""
     cameras, rows, columns = canvas_shape
     start = jnp.ceil(pixel - window / 2)
     # A spot that is out of view lands wholly in the border.
@@ -34,33 +38,51 @@ def place_spots(pixel: Array, sigma: Array, canvas_shape: tuple[int, ...], windo
     )
     edges = materialise(erf((first[:, None] + jnp.arange(window + 1.0)[:, None] - 0.5) * scale[:, None]))
     profile = (edges[:, 1:] - edges[:, :-1]) * (sigma[:, None] * (jnp.pi / 2) ** 0.5)
-    return Spots(corner, materialise(profile), first, sigma)
+    return Spots(corner, materialise(profile), first, sigma, None if tilt is None else tilt.ravel())
+
+
+def _in_sigmas(spots: Spots) -> Array:
+    """(2, window, n) distances of a window's columns and rows from the spot's centre."""
+    steps = jnp.arange(spots.profile.shape[1], dtype=jnp.float32)[:, None]
+    return (spots.first[:, None] + steps) / spots.sigma[:, None]
+
+
+def _patches(spots: Spots) -> Array:
+    """(window, window, n) tilted spots of peak 1, by row and column."""
+    u, v = materialise(_in_sigmas(spots))
+    return spots.profile[1][:, None] * spots.profile[0] * jnp.exp(jnp.minimum(spots.tilt * v[:, None] * u, _STEEPEST))
 
 
 def draw(canvas: Array, spots: Spots, peak: Array) -> Array:
     """Adds the spots, with (n,) peaks, to a (cameras × rows, columns) canvas."""
-    along, down, corner = spots.profile[0], materialise(spots.profile[1] * peak), spots.corner
-    return lax.platform_dependent(canvas, corner, along, down, cpu=_draw_in_turn, default=_draw_at_once)
+    if spots.tilt is None:
+        factors = materialise(spots.profile[1] * peak)[:, None], spots.profile[0][None]
+    else:
+        factors = (materialise(_patches(spots) * peak),)
+    return lax.platform_dependent(canvas, spots.corner, factors, cpu=_draw_in_turn, default=_draw_at_once)
 
 
-def _draw_at_once(canvas: Array, corner: Array, along: Array, down: Array) -> Array:
-    numbers = lax.ScatterDimensionNumbers((1, 2), (), (1, 0))
-    return lax.scatter_add(canvas, corner.T, down.T[:, :, None] * along.T[:, None, :], numbers)
+def _draw_at_once(canvas: Array, corner: Array, factors: tuple[Array, ...]) -> Array:
+    """The product of the `factors` is (window, window, n)."""
+    patches = jnp.moveaxis(functools.reduce(jnp.multiply, factors), -1, 0)
+    return lax.scatter_add(canvas, corner.T, patches, lax.ScatterDimensionNumbers((1, 2), (), (1, 0)))
 
 
-def _draw_in_turn(canvas: Array, corner: Array, along: Array, down: Array) -> Array:
+def _draw_in_turn(canvas: Array, corner: Array, factors: tuple[Array, ...]) -> Array:
     """Four times as fast as a scatter on a CPU."""
-    window = len(along)
-    rows = _ROWS_PER_PASS[window]
+    window = len(factors[0])
+    rows = _ROWS_PER_PASS[window] if len(factors) > 1 else _TILTED_ROWS[window]
     for top in range(0, window, rows):
 
         def add(i: Array, canvas: Array, top: int = top) -> Array:
             def take(array: Array, first: int, count: int) -> Array:
-                return lax.dynamic_slice(array, (first, i), (count, 1), allow_negative_indices=False)
+                start, sizes = (first, *[0] * (array.ndim - 2), i), (count, *array.shape[1:-1], 1)
+                return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False)[..., 0]
 
-            at = take(corner, 1, 1)[0, 0] + top, take(corner, 0, 1)[0, 0]
+            at = take(corner, 1, 1)[0] + top, take(corner, 0, 1)[0]
             old = lax.dynamic_slice(canvas, at, (rows, window), allow_negative_indices=False)
-            new = old + take(down, top, rows) * take(along, 0, window).T
+            parts = (take(factor, top, rows) if len(factor) > 1 else take(factor, 0, 1) for factor in factors)
+            new = old + functools.reduce(jnp.multiply, parts)
             return lax.dynamic_update_slice(canvas, new, at, allow_negative_indices=False)
 
         canvas = lax.fori_loop(0, corner.shape[1], add, canvas)
@@ -68,32 +90,41 @@ def _draw_in_turn(canvas: Array, corner: Array, along: Array, down: Array) -> Ar
 
 
 class Moments(NamedTuple):
-    """Sums of an image times each spot, and times powers of the distance from its centre in sigmas."""
+    """Sums of an image times each spot's derivatives."""
 
-    level: Array  # (n,)
-    shift: Array  # (2, n) first powers along columns and rows
-    spread: Array  # (2, n) second powers
+    level: Array  # (n,) by its peak
+    shift: Array  # (2, n) by its place along columns and rows, in sigmas
+    spread: Array  # (2, n) by the logarithms of its sigmas
+    twist: Array  # (n,) by its tilt
 
 
 def read(canvas: Array, spots: Spots) -> Moments:
     """The moments of a (cameras × rows, columns) canvas under the spots."""
     window, width = spots.profile.shape[1], canvas.shape[1]
     flat, index = canvas.ravel(), materialise(spots.corner[1] * width + spots.corner[0])
-    along, down = spots.profile
-    steps = jnp.arange(window)[:, None]
+    (along, down), (u, v), steps = spots.profile, _in_sigmas(spots), jnp.arange(window)[:, None]
 
     def pixels(offset: Array) -> Array:
         return flat.at[index + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    by_column = sum(down[row] * pixels(steps + row * width) for row in range(window)) * along
-    by_row = sum(along[column] * pixels(steps * width + column) for column in range(window)) * down
-    sums = materialise((by_column, by_row))
+    if spots.tilt is None:
+        by_column = sum(down[row] * pixels(steps + row * width) for row in range(window)) * along
+        by_row = sum(along[column] * pixels(steps * width + column) for column in range(window)) * down
+        leaning = sum(down[row] * v[row] * pixels(steps + row * width) for row in range(window)) * along
+    else:
+        under = materialise(_patches(spots) * pixels(steps[:, None] * width + steps))
+        by_column, by_row = sum(under), sum(under.swapaxes(0, 1))
+        leaning = sum(under[row] * v[row] for row in range(window))
+    by_column, by_row = materialise((by_column, by_row))
 
-    def moment(axis: int, power: int) -> Array:
-        return sum(
-            (sums[axis][i] * ((spots.first[axis] + i) / spots.sigma[axis]) ** power for i in range(window)),
-            jnp.float32(0),
-        )
+    def moment(sums: Array, distance: Array, power: int) -> Array:
+        return sum((sums[i] * distance[i] ** power for i in range(window)), jnp.float32(0))
 
-    level, *others = materialise([moment(0, 0), moment(0, 1), moment(1, 1), moment(0, 2), moment(1, 2)])
-    return Moments(level, jnp.stack(others[:2]), jnp.stack(others[2:]))
+    level, *powers = materialise(
+        [moment(by_column, u, 0), *(moment(*axis, power) for power in (1, 2) for axis in ((by_column, u), (by_row, v)))]
+    )
+    shift, spread, twist = jnp.stack(powers[:2]), jnp.stack(powers[2:]), moment(leaning, u, 1)
+    if spots.tilt is None:
+        return Moments(level, shift, spread, twist)
+    twist = materialise(twist)
+    return Moments(level, shift - spots.tilt * shift[::-1], spread - spots.tilt * twist, twist)

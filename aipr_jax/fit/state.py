@@ -16,20 +16,18 @@ from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Stiffness, Sw
 from aipr_jax.xla import WIDE_VECTORS
 
 _descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
+_GLINT = 5.0  # typical peaks, beyond which a pixel counts no more, so that a few cannot outweigh a frame
 
 
 @dataclass(frozen=True)
 class State:
     """A swarm after some steps. Properties are (cameras, n) unless noted."""
 
+    swarm: Swarm
     fitted: Fitted  # per-particle arrays on the host, without spare places; canvases on the device
     frame: Frame
     misfit: float  # mean square residual of the lit pixels
     light: float  # mean square signal of the same
-
-    @property
-    def swarm(self) -> Swarm:
-        return self.fitted.swarm
 
     @property
     def misfit_share(self) -> float:
@@ -47,7 +45,7 @@ class State:
 
     @cached_property
     def stiffness(self) -> Stiffness:
-        return stiffness(self.sigma, float(self.frame.blur), float(self.frame.sharpening))
+        return stiffness(self.sigma, self.fitted.links.tilt, float(self.frame.blur), float(self.frame.sharpening))
 
     @cached_property
     def seen(self) -> np.ndarray:
@@ -64,19 +62,23 @@ class State:
         return (self.peak + self.fitted.moments.level / self.stiffness.level) / self.fitted.links.gain
 
     @cached_property
+    def pixel(self) -> np.ndarray:
+        """(2, cameras, n) the spots' centres."""
+        links, swarm = self.fitted.links, self.swarm
+        return links.pixel + swarm.slip + np.einsum("aicn,in->acn", links.slope, swarm.position - links.origin)
+
+    def at_spots(self, canvas: Array) -> np.ndarray:
+        """Its pixels nearest to the spots' centres."""
+        values, at = np.asarray(canvas), np.rint(self.pixel) + self.frame.window
+        column, row = (np.clip(at[axis], 0, values.shape[2 - axis] - 1).astype(np.int32) for axis in range(2))
+        return values[np.arange(len(values))[:, None], row, column]
+
+    @cached_property
     def others(self) -> np.ndarray:
         """The light of other particles under a spot."""
-        model, window = np.asarray(self.fitted.model), self.frame.window
-        links = self.fitted.links
-        pixel = (
-            links.pixel + self.swarm.slip + np.einsum("aicn,in->acn", links.slope, self.swarm.position - links.origin)
-        )
-        nearest = np.rint(pixel)
-        column, row = (
-            np.clip(nearest[axis] + window, 0, model.shape[2 - axis] - 1).astype(np.int32) for axis in range(2)
-        )
-        own = self.peak * np.exp(-0.5 * (((nearest - pixel) / self.sigma) ** 2).sum(0))
-        return np.maximum(model[np.arange(len(model))[:, None], row, column] - own, 0)
+        u, v = (np.rint(self.pixel) - self.pixel) / self.sigma
+        own = self.peak * np.exp(self.fitted.links.tilt * u * v - (u * u + v * v) / 2)
+        return np.maximum(self.at_spots(self.fitted.model) - own, 0)
 
     @cached_property
     def independence(self) -> float:
@@ -87,6 +89,9 @@ class State:
         counted = (self.fitted.links.visible > 0.95) & self.well_seen
         energy, blurred = _lone_energies(self.sigma, float(self.frame.blur), self.frame.window)
         apart = self.peak**2 * (energy.prod(0) - blurred.prod(0))
+        if self.frame.tilted:
+            tilted, upright = (stiffness(self.sigma, t, float(self.frame.blur), 1) for t in (self.fitted.links.tilt, 0))
+            apart *= tilted.level / upright.level
         together = (self.peak * self.fitted.detail).sum(where=counted, dtype=float)
         return float(apart.sum(where=counted, dtype=float) / together) if together > 0 else 1.0
 
@@ -105,7 +110,8 @@ def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarr
 
 @jax.jit
 def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
-    return jnp.stack([jnp.where(lit, image**2, 0).sum() for image in (residual, signal)]) / jnp.maximum(lit.sum(), 1)
+    squares = (jnp.minimum(image**2, _GLINT**2) for image in (residual, signal))
+    return jnp.stack([jnp.where(lit, own, 0).sum() for own in squares]) / jnp.maximum(lit.sum(), 1)
 
 
 def settle(
@@ -124,8 +130,8 @@ def settle(
     def unpack(array: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(array)[:chunks], 0, -2).reshape(*array.shape[1:-1], chunks * CHUNK)[..., :count]
 
-    *per_particle, model, residual = _descend(
-        jax.tree.map(pack, swarm), chunks, frame, optics, pace, np.float32(misfit)
-    )
+    packed = jax.tree.map(pack, (swarm.unknowns, (swarm.anchor, swarm.hold)))
+    *per_particle, model, residual = _descend(*packed, chunks, frame, optics, pace, np.float32(misfit))
     fitted = Fitted(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
-    return State(fitted, frame, *_mean_squares(residual, frame.signal, lit).tolist())
+    moved = swarm._replace(**fitted.unknowns._asdict())
+    return State(moved, fitted, frame, *_mean_squares(residual, frame.signal, lit).tolist())

@@ -12,13 +12,14 @@ class Particles:
     positions: np.ndarray  # (n, 3) x, y, z in world units
     intensity: np.ndarray  # (n,)
     uncertainty: np.ndarray | None = None  # (n, 3) standard deviation of the positions
+    ghost_chance: np.ndarray | None = None  # (n,) the estimated chance that there is no particle at a position
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, which: np.ndarray) -> "Particles":
-        uncertainty = None if self.uncertainty is None else self.uncertainty[which]
-        return Particles(self.positions[which], self.intensity[which], uncertainty)
+        optional = (None if own is None else own[which] for own in (self.uncertainty, self.ghost_chance))
+        return Particles(self.positions[which], self.intensity[which], *optional)
 
 
 def render_volume(particles: Particles, grid: Grid, sigma: float = 0.75) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from aipr_jax.imaging.filters import block_reduce, dilate, erode, gaussian_blur
-from aipr_jax.imaging.levels import Levels, remove_background, spot_mask
+from aipr_jax.imaging.levels import Levels, spot_mask
 from aipr_jax.xla import materialise
 
 _SURROUND = 2.0, 5  # sigma and reach, in pixels, of the blur whose removal leaves single spots
@@ -41,13 +41,13 @@ def _detail(signal: Array) -> Array:
     return jnp.clip(signal - gaussian_blur(signal, *_SURROUND), -_BRIGHTEST, _BRIGHTEST)
 
 
-def measure_spots(images: np.ndarray, valid: np.ndarray, region: np.ndarray, levels: Levels) -> SpotStatistics:
-    """From (cameras, rows, columns) counts, within the `region` of the `valid` pixels; both are masks of that shape.
+def measure_spots(above: Array, valid: np.ndarray, region: np.ndarray, levels: Levels) -> SpotStatistics:
+    """From (cameras, rows, columns) counts `above` the background, within the `region` of the `valid` pixels.
 
     For spots at random places, the image's autocorrelation is that of one spot, and its second and third moments
     are the particles' (Campbell's theorem).
     """
-    signal, usable, lit = map(np.asarray, find_light(remove_background(images, valid, levels.noise), valid, levels))
+    signal, usable, lit = map(np.asarray, find_light(above, valid, levels))
     noise, region, lit = levels.noise / levels.peak, region & usable, region & lit
     sigma = np.array(
         [_width(*camera) for camera in zip(np.minimum(signal, _BRIGHTEST), lit, region, noise, strict=True)], np.float32

@@ -48,7 +48,8 @@ def read_particles(path: Path | str) -> Particles:
         if not header.startswith("x,y,z,intensity"):
             raise ValueError("its header is not x,y,z,intensity")
         table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.zeros((0, 4))
-        return Particles(table[:, :3], table[:, 3], table[:, 4:7] if table.shape[1] >= 7 else None)
+        chances = table[:, 7] if header.endswith("sigma_z,ghost_chance") and lines else None
+        return Particles(table[:, :3], table[:, 3], table[:, 4:7] if table.shape[1] >= 7 else None, chances)
     except (OSError, ValueError, IndexError) as error:
         raise InputError(f"{path}: the particle list is damaged ({error}); delete it, and reconstruct again") from error
 
@@ -66,11 +67,13 @@ def write_matches(path: Path, rows: np.ndarray) -> None:
         )
 
 
-def write_particles(path: Path, particles: Particles) -> None:
-    """CSV of x, y, z, intensity and, where known, sigma_x, sigma_y, sigma_z."""
+def write_particles(path: Path, particles: Particles, *, with_chances: bool = False) -> None:
+    """CSV of x, y, z, intensity and, where known, sigma_x, sigma_y, sigma_z and, if asked for, ghost_chance."""
     header, columns = "x,y,z,intensity", [particles.positions, particles.intensity]
     if particles.uncertainty is not None:
         header, columns = header + ",sigma_x,sigma_y,sigma_z", [*columns, particles.uncertainty]
+    if with_chances and particles.ghost_chance is not None:
+        header, columns = header + ",ghost_chance", [*columns, particles.ghost_chance]
     table = np.column_stack(columns)
     with replacing(path) as partial:
         np.savetxt(partial, table, ["%.9g"] * 3 + ["%.4g"] * (table.shape[1] - 3), ",", header=header, comments="")

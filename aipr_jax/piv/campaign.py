@@ -67,6 +67,8 @@ def run_campaign(
                 stop.set()
                 raise
             ledger.fail(index, error)
+            if len(pending) > 1:
+                log.warning("%s %d failed, and the others go on: %s", ledger.kind.items[:-1], index, error)
             if isinstance(error, ReconstructionError) and not ledger.done and len(ledger.failed) >= _HOPELESS:
                 stop.set()
         except BaseException:

@@ -2,20 +2,22 @@
 
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.rays import pixels_per_unit, sees
 from aipr_jax.io.figures import check_picture
 from aipr_jax.piv.calibration_plots import draw_views
-from aipr_jax.piv.pipeline import prepare_experiment
+from aipr_jax.piv.cleaning import spread_over
+from aipr_jax.piv.pipeline import survey_experiment
+from aipr_jax.piv.reconstructor import set_up
 from aipr_jax.piv.recording import load_experiment
 from aipr_jax.piv.settings import Settings
-from aipr_jax.piv.survey import check_agreement
+from aipr_jax.piv.survey import Survey
+from aipr_jax.piv.synchrony import check_synchrony, spot_reader
 
 _PARTICLE_BYTES = 75
 _QUICK = 20.0  # seconds; a quicker first frame is repeated, since much of it was compilation
@@ -26,6 +28,20 @@ def _duration(seconds: float) -> str:
         (size, unit) for size, unit in ((3600, "hours"), (60, "minutes"), (1, "s")) if seconds > 2 * size or size == 1
     )
     return f"{seconds / size:.3g} {unit}"
+
+
+def _findings(survey: Survey) -> Iterator[str]:
+    cleaner, levels = survey.cleaner, survey.levels
+    yield f"Seeding: about {survey.spots.ppp.mean():.2g} particles per pixel"
+    yield f"Spots: sigma {survey.spots.sigma.mean():.2f} pixels" + ", dark" * bool(cleaner.sensor.dark_particles.any())
+    yield f"Signal: a typical particle is {(levels.peak / levels.noise).min():.0f} times the noise"
+    if cleaner.sensor.mosaic.any():
+        yield "Sensor: a raw colour mosaic, whose colours are equalised"
+    if cleaner.fixed:
+        yield f"Fixed light: removed from {cleaner.fixed_share.mean():.1%} of the pixels"
+    for pair in survey.agreement:
+        verdict = "too few partners to tell" if pair.offset is None else f"{abs(pair.offset):.2f} pixels apart"
+        yield f"Cameras {pair.cameras[0] + 1} and {pair.cameras[1] + 1}: {verdict}"
 
 
 def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> Iterator[str]:
@@ -53,15 +69,14 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
 
     threading.Thread(target=watch_memory, daemon=True).start()
     try:
-        index, reconstruct = prepare_experiment(experiment, replace(chosen, check_cameras=False))
-        survey = reconstruct.survey
-        yield f"Seeding: about {survey.spots.ppp.mean():.3f} particles per pixel"
-        yield f"Spots: sigma {survey.spots.sigma.mean():.2f} pixels"
-        yield f"Signal: a typical particle is {(survey.levels.peak / survey.levels.noise).min():.0f} times the noise"
-        for pair in survey.agreement:
-            verdict = "too few partners to tell" if pair.offset is None else f"{abs(pair.offset):.2f} pixels apart"
-            yield f"Cameras {pair.cameras[0] + 1} and {pair.cameras[1] + 1}: {verdict}"
-        check_agreement(survey.agreement)
+        sample, survey = survey_experiment(experiment, chosen)
+        yield from _findings(survey)
+        spots_of, index = spot_reader(experiment, survey.cleaner, survey.seeding), sample.places[survey.typical[0]]
+        with naming(experiment.path):
+            for place in spread_over(count, 3):
+                check_synchrony(place, spots_of, experiment.cameras, grid)
+            reconstruct = set_up(sample.frames, experiment.cameras, grid, survey, chosen)
+        del sample
         if (result := reconstruct(experiment.read_frame(index))).seconds < _QUICK:
             del result
             result = reconstruct(experiment.read_frame(index))
@@ -69,5 +84,7 @@ def check_experiment(path: Path | str, picture: Path | str, **settings: Any) -> 
         over.set()
     disk = count * (_PARTICLE_BYTES * len(result.particles) + 4 * grid.voxels * chosen.volume)
     yield f"Frame {index}, by {chosen.method}: {len(result.particles):,} particles in {_duration(result.seconds)}"
+    if "ghost_share" in result.report:
+        yield f"Ghosts: about {result.report['ghost_share']:.1%} of those, by {result.report['found_by']}"
     yield f"Expect {_duration(count * result.seconds)} for all frames"
     yield f"Expect {peak[0] / 1e9:.1f} GB of memory and {disk / 1e9:.2g} GB on disk"

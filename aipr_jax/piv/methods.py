@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -15,7 +17,9 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.levels import clean_signal
+from aipr_jax.imaging.sampling import bicubic
 from aipr_jax.piv.capacity import check_memory
+from aipr_jax.piv.cleaning import CleanFrame
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey
 from aipr_jax.tomo.mart import mart, mlos, sf_mart
@@ -42,11 +46,13 @@ class Reconstruction:
     seconds: float  # from counts in memory to the finished reconstruction
     # Computes the (cameras, rows, columns) images as the method saw them, and what the result leaves of them.
     residual: Callable[[], tuple[np.ndarray, np.ndarray]]
+    shifts: np.ndarray  # (cameras, 2) pixels by which the images lay off the calibration, which was allowed for
     report: dict[str, Any] = field(default_factory=dict)
+    doubt: str | None = None  # why the frame is refused, unless `keep_doubtful` is set
 
 
-# From a frame's counts, those above the background, and the `perf_counter` time at which it was begun.
-FrameMethod = Callable[[np.ndarray, Array, float], Reconstruction]
+# From a frame, the (cameras, 2) shifts of its images, and the `perf_counter` time at which it was begun.
+FrameMethod = Callable[[CleanFrame, np.ndarray, float], Reconstruction]
 
 
 def _solver(settings: Settings, survey: Survey, magnification: float) -> Solver:
@@ -57,6 +63,12 @@ def _solver(settings: Settings, survey: Survey, magnification: float) -> Solver:
     from aipr_jax.piv import networks  # only these methods need Flax
 
     return networks.solver(settings, survey, magnification)
+
+
+@jax.jit
+def _moved_back(images: Array, shifts: Array) -> Array:
+    row, column = jnp.indices(images.shape[1:], jnp.float32)
+    return jax.vmap(lambda image, shift: bicubic(image, column + shift[0], row + shift[1]))(images, shifts)
 
 
 def volume_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings) -> FrameMethod:
@@ -72,17 +84,21 @@ def volume_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, setting
     # MLOS goes with a particle's brightness to the power of the number of cameras.
     threshold = 0.3 ** (len(cameras) / 2 if settings.method == "mlos" else 1)
 
-    def reconstruct(_images: np.ndarray, above: Array, started: float) -> Reconstruction:
-        cleaned = clean_signal(above, survey.levels)
+    def reconstruct(frame: CleanFrame, shifts: np.ndarray, started: float) -> Reconstruction:
+        cleaned = clean_signal(_moved_back(frame.above, shifts) if shifts.any() else frame.above, frame.levels)
         on_device = solve(cleaned, projector).block_until_ready()
         seconds = time.perf_counter() - started
         volume = np.asarray(on_device)
+        # The methods see every frame at one brightness, and the results go back to the recording's scale.
+        if (gains := frame.levels.peak / survey.levels.peak).tolist() != [1] * len(cameras):
+            volume = volume * gains.prod() ** (1 if settings.method == "mlos" else 1 / len(cameras))
         particles = find_particles(volume, working, threshold=threshold)
         return Reconstruction(
             particles[grid.contains(particles.positions)],
             volume[working.slices_of(grid)] if settings.volume else None,
             seconds,
             functools.partial(_reprojection_residual, cleaned, on_device, projector),
+            shifts,
         )
 
     return reconstruct

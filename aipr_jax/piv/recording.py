@@ -3,8 +3,10 @@
 import collections
 import contextlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +18,18 @@ from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.io.images import Page, read_image
 from aipr_jax.io.sequences import Timeline, find_frames, match_frames
 from aipr_jax.piv.cameras import load_camera
+from aipr_jax.piv.cleaning import spread_over
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, read_experiment_file
 
 log = logging.getLogger(__name__)
+
+_SAMPLE_FRAMES = 8, 24  # fewest and most that are surveyed, of a recording that has so many
+_SAMPLE_PIXELS = 2**26  # of all cameras and frames, which decides between those
+
+
+class Sample(NamedTuple):
+    places: list[int]  # in the sequence
+    frames: list[np.ndarray]  # as `read_frame` gives them
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,20 @@ class Experiment:
         if not (selected := range(len(self.frames))[frames]):
             raise InputError(f"{self.path} has frames 0:{len(self.frames)}, and none of those asked for")
         return selected
+
+    def sample(self, within: Sequence[int] | None = None) -> Sample:
+        """Frames spread over the recording, or over those at some places `within` it. Bad ones are left out."""
+        within = within or range(len(self.frames))
+        most = int(np.clip(_SAMPLE_PIXELS // self.valid.size, *_SAMPLE_FRAMES))
+        frames, errors = {}, []
+        for index in (within[i] for i in spread_over(len(within), most)):
+            try:
+                frames[index] = self.read_frame(index)
+            except InputError as error:
+                errors.append(error)
+        if not frames:
+            raise errors[0]
+        return Sample(list(frames), list(frames.values()))
 
     def read_frame(self, index: int) -> np.ndarray:
         """(cameras, rows, columns) float32 counts, cropped, and padded at the far edges to one size."""

@@ -27,7 +27,13 @@ _STYLE = (
     "color:#222;background:#fff}"
     "img{max-width:100%}th{text-align:left;padding-right:2rem}pre{overflow:auto}li{overflow-wrap:anywhere;color:#a00}"
 )
-_FRAME_CURVES = {"particles": "particles", "unexplained": "share of the light unexplained", "seconds": "seconds"}
+_FRAME_CURVES = {
+    "particles": "particles",
+    "ghost_share": "estimated share of ghosts",
+    "moved": "largest shift of a camera (pixels)",
+    "unexplained": "share of the light unexplained",
+    "seconds": "seconds",
+}
 _PAIR_CURVES = {
     "matches": "matched particles",
     "measured": "measured vectors",
@@ -67,6 +73,11 @@ def _fields(out: Path, record: Record) -> Iterator[str]:
     )
 
 
+def _with_movement(frame: Record) -> Record:
+    shifts = frame.get("shifts_pixels")
+    return frame | {"moved": np.linalg.norm(shifts, axis=1).max()} if shifts else frame
+
+
 def _summary(run: Record, flow: Record | None) -> Iterator[tuple[str, str]]:
     frames, grid = run["frames"], run["settings"]["grid"]
     yield "Volume", f"{' × '.join(map(str, grid['shape'][::-1]))} voxels of {grid['voxel_size']:g} {grid['unit']}"
@@ -95,6 +106,7 @@ def write_report(out: Path | str) -> Path:
         for noun, own in (("Frame", run), ("Pair", flow))
         for f in own.get("failed", [])
     ]
+    failures += [f"Frame {f['index']} is doubtful, and kept: {f['doubtful']}" for f in run["frames"] if "doubtful" in f]
     flow = flow if flow.get("pairs") and flow["settings"]["reconstruction"] == run["settings"] else None
     title = escape(f"aipr_jax: {out.resolve().name}")
     parts = [
@@ -105,7 +117,7 @@ def write_report(out: Path | str) -> Path:
         *(f"<li>{escape(failure)}" for failure in failures[:200]),
         "</ul>" if failures else "",
         *(_fields(out, flow) if flow else []),
-        _picture("Per frame", draw_series(run["frames"], _FRAME_CURVES, "frame")),
+        _picture("Per frame", draw_series([_with_movement(frame) for frame in run["frames"]], _FRAME_CURVES, "frame")),
         *(_picture("Particles and residuals", path.read_bytes()) for path in sorted(out.glob("overview_*.png"))[:1]),
         "<details><summary>Settings</summary>",
         f"<pre>{escape(json.dumps((flow or run)['settings'], indent=2))}</pre></details></html>",

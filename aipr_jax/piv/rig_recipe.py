@@ -9,7 +9,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import across, depth_axes, pixels_per_voxel
 from aipr_jax.piv.recipes import FIELD, Recipe, Setup
 from aipr_jax.piv.recording import Experiment, load_experiment
-from aipr_jax.piv.survey import check_agreement, check_coverage, survey_rig
+from aipr_jax.piv.survey import check_agreement, survey_rig
 from aipr_jax.synthetic.scenes import Conditions
 
 _PEAK = 800.0  # counts of the brightest particle
@@ -20,13 +20,12 @@ _TYPICAL = 0.78  # mean cube over mean square of brightness from there to 1, whi
 def rig_recipe(experiment: Experiment | Path | str) -> Recipe:
     """Columns of the experiment's volume at random places, through its cameras.
 
-    Seeding, each camera's spot widths, noise and saturation are measured on its first frame. The spread of the
+    Seeding, each camera's spot widths, noise and saturation are measured on some of its frames. The spread of the
     particles' brightness and size is not, and is drawn from a wide range.
     """
     experiment = load_experiment(experiment)
     cameras, grid = experiment.cameras, experiment.grid
-    check_coverage(cameras, grid, experiment.valid)
-    survey = survey_rig(experiment.read_frame(0), cameras, grid, experiment.valid)
+    survey = survey_rig(experiment.sample().frames, cameras, grid, experiment.valid)
     check_agreement(survey.agreement)
     lit, centre, spots = grid.widened(survey.lit_depth), grid.bounds.mean(1), survey.spots
     depth_axis, counts = depth_axes(cameras, centre)[0], lit.counts.copy()

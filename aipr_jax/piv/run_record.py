@@ -63,6 +63,10 @@ def particles_file(out: Path, index: int) -> Path:
     return out / f"particles_{index:06d}.csv"
 
 
+def refusal_picture(out: Path, index: int) -> Path:
+    return out / f"refused_{index:06d}.png"
+
+
 def volume_file(out: Path, index: int) -> Path:
     return out / f"volume_{index:06d}.nc"
 

@@ -1,58 +1,22 @@
 """From an experiment whose cameras disagree to one whose cameras agree."""
 
 import glob
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial import KDTree
 
-from aipr_jax.calibration.matching import Spots
-from aipr_jax.calibration.self_calibration import SelfCalibration, self_calibrate
+from aipr_jax.calibration.self_calibration import SelfCalibration
 from aipr_jax.errors import InputError, naming
-from aipr_jax.imaging.levels import measure_levels
-from aipr_jax.imaging.spot_centres import find_spots
 from aipr_jax.io.atomic import check_writable, write_json
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.piv.calibration_plots import draw_disparity
 from aipr_jax.piv.experiment import CameraTable, write_experiment_file
 from aipr_jax.piv.recording import Experiment, load_experiment
-from aipr_jax.piv.survey import check_coverage, without_dividers
-
-log = logging.getLogger(__name__)
+from aipr_jax.piv.rig_correction import correct_cameras
+from aipr_jax.piv.survey import check_coverage
 
 FORMAT_VERSION = 1
-_ENOUGH_SPOTS = 40_000  # per camera, over all frames
-_FEWEST_FRAMES, _MOST_FRAMES = 4, 200
-_AT_REST = 0.1  # pixels
-
-
-def _spots(experiment: Experiment, selected: range) -> Iterator[tuple[int, Spots]]:
-    """Frames spread over the selection, until they hold enough. A spot at rest, such as a glint, counts once."""
-    spread = (np.arange(_MOST_FRAMES) * (np.sqrt(5) - 1) / 2 % 1 * len(selected)).astype(int)
-    earlier, total, count = None, 0, 0
-    for index in dict.fromkeys(selected[i] for i in spread):
-        try:
-            images = experiment.read_frame(index)
-        except InputError as error:
-            log.warning("passing over frame %d: %s", index, error)
-            continue
-        valid = without_dividers(images, experiment.valid)
-        if not (levels := measure_levels(images, valid)).peak.all():
-            continue
-        found = find_spots(images, valid, levels)
-        spots = (
-            [own[KDTree(old).query(own)[0] > _AT_REST] for own, old in zip(found, earlier, strict=True)]
-            if earlier
-            else found
-        )
-        if min(map(len, spots)):
-            earlier, total, count = earlier or found, total + min(map(len, spots)), count + 1
-            yield index, spots
-        if total > _ENOUGH_SPOTS and count >= _FEWEST_FRAMES:
-            return
 
 
 def _check_out(experiment: Experiment, out: Path, names: list[str], overwrite: bool) -> None:
@@ -97,17 +61,7 @@ def selfcal(
     selected, grid, unit = experiment.select(frames), experiment.grid, experiment.file.volume.unit
     with naming(experiment.path):
         check_coverage(experiment.cameras, grid, experiment.valid)
-        spots = dict(sorted(_spots(experiment, selected), key=lambda frame: frame[0]))
-        if not spots:
-            raise InputError("no frame shows particles in every camera")
-        judging = list(spots)[::-4]
-        fitting = [index for index in spots if index not in judging]
-        halves = [spots[index] for index in fitting], [spots[index] for index in judging]
-        if not fitting:
-            log.warning("there is only one frame: a quarter of the first camera's spots will judge the result")
-            first, *others = spots[judging[0]]
-            halves = [[np.delete(first, np.s_[::4], 0), *others]], [[first[::4], *others]]
-        result = self_calibrate(experiment.cameras, grid, *halves)
+        result, fitting, judging = correct_cameras(experiment, selected)
     before, after = median_disparity(result.before), median_disparity(result.after)
     tables = [
         _moved(t, experiment.path.parent, out, name) for t, name in zip(experiment.file.camera, names, strict=True)

@@ -19,6 +19,7 @@ class Settings:
     model: Path | str | None = None  # weights for `aipr` and `aipr-loop`; the shipped ones if not given
     volume: bool = True  # whether the volume is wanted as well as the particles
     check_cameras: bool = True  # whether to refuse cameras that disagree about the particles
+    keep_doubtful: bool = False  # whether a frame that would be refused is kept, with its doubt
 
     @property
     def mart_iterations(self) -> int | None:

@@ -1,40 +1,56 @@
-"""What one frame tells about a rig: levels, whether the cameras agree, and where else there are particles."""
+"""What some frames tell about a recording: its light, its spots, whether the cameras agree, and where particles are."""
 
 import collections
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
 
-from aipr_jax.calibration.agreement import REACH, PairAgreement, detail, lit_depth_beyond, measure_agreement
-from aipr_jax.errors import InputError, NoParticlesError, ReconstructionError
+from aipr_jax.calibration.agreement import REACH, PairAgreement, clear_spots, lit_depth_beyond, measure_agreement
+from aipr_jax.errors import InputError, ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, sees
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
 from aipr_jax.imaging.filters import block_reduce
-from aipr_jax.imaging.levels import Levels, clean_images, measure_levels, spot_mask
-from aipr_jax.imaging.spot_statistics import SpotStatistics, measure_spots
+from aipr_jax.imaging.levels import Levels, clean_signal
+from aipr_jax.imaging.seeding import Seeding, measure_seeding
+from aipr_jax.imaging.spot_statistics import SpotStatistics
+from aipr_jax.piv.cleaning import PROBES, Cleaner, make_cleaner, spread_over, without_fixed_light
 
 log = logging.getLogger(__name__)
 
 _BLOCK = 4  # pixels per line of sight that is traced
 _TOLERATED_OFFSET = 1.0  # pixels
+_AROUND = 0.3  # of the volume's longest side: how far outside it a particle at rest is still spared
 
 
 @dataclass(frozen=True)
 class Survey:
-    valid: np.ndarray  # (cameras, rows, columns)
-    on_volume: np.ndarray  # the valid pixels that look through the grid
-    levels: Levels
-    spots: SpotStatistics
+    coverage: dict[str, float]  # the shares of the volume that two, and all, cameras see
+    cleaner: Cleaner
+    typical: tuple[int, ...]  # places among the surveyed frames of some that show particles; the first was measured
+    seeding: Seeding
     agreement: list[PairAgreement]
     lit_depth: np.ndarray  # (3, 2) voxels of particles beyond the faces that cameras look through
     lit_sides: np.ndarray  # (3, 2) whether particles go on beyond the other faces
     side_reach: np.ndarray  # (3,) voxels by which a line of sight can move sideways within the lit depth
     crowding: float  # chance that a line of sight meets light in all other cameras by accident
+
+    @property
+    def valid(self) -> np.ndarray:
+        """(cameras, rows, columns)"""
+        return self.cleaner.valid
+
+    @property
+    def levels(self) -> Levels:
+        return self.cleaner.levels
+
+    @property
+    def spots(self) -> SpotStatistics:
+        return self.seeding.spots
 
     def margins(self, share_of_reach: float) -> np.ndarray:
         """(3, 2) voxels to add to the grid, so that outside light has somewhere to go."""
@@ -60,13 +76,6 @@ def check_coverage(cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> 
     return {"two_cameras": float((seen.sum(0) > 1).mean()), "all_cameras": float(seen.all(0).mean())}
 
 
-def without_dividers(images: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """`valid` without the solid white rows and columns that are drawn between the views of an image splitter."""
-    top = np.where(valid, images, -np.inf).max((1, 2), keepdims=True)
-    white = ~valid | (images == top)
-    return valid & ~white.all(1, keepdims=True) & ~white.all(2, keepdims=True)
-
-
 def _looks_through(lines: np.ndarray, grid: Grid, margins: np.ndarray) -> np.ndarray:
     """Whether each of (2, 3, ...) lines of sight passes through the grid, widened by (3, 2) margins."""
     box = grid.voxel_bounds + margins * [-1, 1]
@@ -80,22 +89,47 @@ def _block_lines(cameras: Sequence[Camera], grid: Grid, image_shape: Sequence[in
     return np.stack([lines_in_grid(c, pixels, grid)[..., : len(pixels)].reshape(2, 3, *blocks) for c in cameras], 2)
 
 
-def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> Survey:
-    """From one frame of (cameras, rows, columns) counts, and a mask of that shape, true on usable pixels."""
-    valid = without_dividers(images, valid)
-    rows, columns = valid.shape[1:]
-    lit_depth = np.zeros((3, 2), int)
-    lines = _block_lines(cameras, grid, (rows, columns))
-    on_volume = _looks_through(lines, grid, lit_depth).repeat(_BLOCK, 1).repeat(_BLOCK, 2)[:, :rows, :columns] & valid
-    levels = measure_levels(images, valid, on_volume)
-    if not levels.peak.all():
-        raise NoParticlesError(
-            f"the image of camera {levels.peak.argmin() + 1} is blank: it shows no particles in the volume"
-        )
-    statistics = measure_spots(images, valid, on_volume, levels)
-    cleaned = clean_images(images, valid, levels)
-    bright = np.asarray(spot_mask(cleaned, levels.noise / levels.peak)) & on_volume & (np.asarray(cleaned) > 0.4)
-    spots, details = [np.argwhere(mask)[:, ::-1] for mask in bright], np.asarray(detail(cleaned))
+def _on_volume(lines: np.ndarray, grid: Grid, shape: Sequence[int]) -> np.ndarray:
+    through = _looks_through(lines, grid, np.zeros((3, 2), int))
+    return through.repeat(_BLOCK, 1).repeat(_BLOCK, 2)[:, : shape[1], : shape[2]]
+
+
+def looks_at_volume(cameras: Sequence[Camera], grid: Grid, shape: Sequence[int]) -> np.ndarray:
+    """A (cameras, rows, columns) mask of the pixels whose lines of sight pass through the grid."""
+    return _on_volume(_block_lines(cameras, grid, shape[1:]), grid, shape)
+
+
+def surroundings(grid: Grid) -> Grid:
+    """A grid that is wide enough for the particles whose images mingle with those of this one's."""
+    return grid.widened(np.full((3, 2), _AROUND * grid.counts.max()))
+
+
+def worst_offset(pairs: Sequence[PairAgreement]) -> float:
+    """Pixels between the two cameras that agree least."""
+    return max(REACH * (pair.missing > 0) if pair.offset is None else abs(pair.offset) for pair in pairs)
+
+
+def survey_rig(frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> Survey:
+    """From one or more frames of (cameras, rows, columns) float32 counts, and a mask that is true on usable pixels."""
+    coverage = check_coverage(cameras, grid, valid)
+    lit_depth, lines = np.zeros((3, 2), int), _block_lines(cameras, grid, valid.shape[1:])
+    cleaner = make_cleaner(frames, valid, _on_volume(lines, grid, valid.shape))
+    cleaner = without_fixed_light(cleaner, frames, cameras, surroundings(grid))
+    valid, on_volume = cleaner.valid, cleaner.region
+    counts = {i: cleaner(frames[i]).spots.min() for i in spread_over(len(frames), PROBES)}
+    typical = [i for i, count in counts.items() if count >= 0.7 * np.median([c for c in counts.values() if c] or 0)]
+    # Cameras may have moved part-way, or one may be out of step: the calibration is judged where it fits best.
+    tried = []
+    for index in dict.fromkeys([typical[0], typical[-1], typical[len(typical) // 2]]):
+        frame = cleaner(frames[index])
+        cleaned = clean_signal(frame.above, frame.levels)
+        details, spots = clear_spots(cleaned, frame.levels, on_volume)
+        agreement = measure_agreement(details, spots, cameras, grid)
+        tried.append((worst_offset(agreement), index, frame, cleaned, details, spots, agreement))
+        if tried[-1][0] < _TOLERATED_OFFSET / 2:
+            break
+    _, index, frame, cleaned, details, spots, agreement = min(tried, key=lambda attempt: attempt[0])
+    seeding = measure_seeding(frame.above, valid, on_volume, frame.levels)
 
     centre = grid.bounds.mean(1)
     axes = np.array(depth_axes(list(cameras), centre))
@@ -114,8 +148,10 @@ def survey_rig(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, valid:
     lit_sides[axes] = False
     filled = np.sort([(image[mask] > 0).mean() for image, mask in zip(np.asarray(cleaned), on_volume, strict=True)])
     crowding = float(min(1, filled[1:].prod() * grid.counts[axes].max()))
-    agreement = measure_agreement(details, spots, cameras, grid.widened(lit_depth))
-    return Survey(valid, on_volume, levels, statistics, agreement, lit_depth, lit_sides, travel.max(0), crowding)
+    if lit_depth.sum() > grid.counts[axes].min() / 2:
+        agreement = measure_agreement(details, spots, cameras, grid.widened(lit_depth))
+    cleaner, order = replace(cleaner, levels=frame.levels), (index, *(i for i in typical if i != index))
+    return Survey(coverage, cleaner, order, seeding, agreement, lit_depth, lit_sides, travel.max(0), crowding)
 
 
 def check_agreement(pairs: Sequence[PairAgreement]) -> None:
@@ -123,7 +159,7 @@ def check_agreement(pairs: Sequence[PairAgreement]) -> None:
     lost = [pair for pair in pairs if pair.missing]
     if np.linalg.norm([pair.missing for pair in lost]) > 9:
         raise ReconstructionError(
-            f"the cameras disagree: {_name(lost)} show no particles in common within {REACH} pixels. Check that each "
+            f"the cameras disagree: {_name(lost, pairs)} show no particles in common within {REACH} pixels. Check that each "
             "camera has its own images and calibration, from the same instant, and that the volume holds the "
             "particles; then try `aipr selfcal`"
         )
@@ -131,14 +167,16 @@ def check_agreement(pairs: Sequence[PairAgreement]) -> None:
     worst = max(offsets.values(), default=0)
     if apart := [pair for pair, offset in offsets.items() if offset > _TOLERATED_OFFSET]:
         raise ReconstructionError(
-            f"the cameras disagree: {_name(apart)} see the same particles up to {worst:.1f} pixels apart, where a "
+            f"the cameras disagree: {_name(apart, pairs)} see the same particles up to {worst:.1f} pixels apart, where a "
             "reconstruction needs a few tenths. Correct the calibration on these images with `aipr selfcal`"
         )
     if worst > _TOLERATED_OFFSET / 2:
         log.warning("the cameras are up to %.1f pixels apart: after `aipr selfcal`, fewer particles are lost", worst)
 
 
-def _name(pairs: Sequence[PairAgreement]) -> str:
+def _name(pairs: Sequence[PairAgreement], among: Sequence[PairAgreement]) -> str:
     names = ", ".join(f"{pair.cameras[0] + 1} and {pair.cameras[1] + 1}" for pair in pairs)
     (camera, count), *_ = collections.Counter(j for pair in pairs for j in pair.cameras).most_common()
-    return f"cameras {names}" + (f" (so suspect camera {camera + 1})" if count == len(pairs) > 1 else "")
+    rest = [pair.offset for pair in among if camera not in pair.cameras]
+    alone = count == len(pairs) > 1 and all(own is not None and abs(own) < _TOLERATED_OFFSET / 2 for own in rest)
+    return f"cameras {names}" + f" (so suspect camera {camera + 1})" * alone

@@ -8,7 +8,7 @@ from jax import Array
 
 from aipr_jax.geometry.particles import render_volume
 from aipr_jax.geometry.rays import across, depth_axes, pixels_per_voxel
-from aipr_jax.imaging.levels import clean_images, measure_levels
+from aipr_jax.imaging.levels import clean_images, measure_levels, remove_background
 from aipr_jax.imaging.spot_statistics import measure_spots
 from aipr_jax.piv.recipes import Recipe
 from aipr_jax.synthetic.scenes import make_scene
@@ -39,7 +39,7 @@ def draw_field(recipe: Recipe, seed: Sequence[int]) -> Field:
         scene.particles[scene.grid.widened(np.full((3, 2), 4)).contains(scene.particles.positions)], scene.grid, sigma
     )
     levels = measure_levels(scene.images, valid)
-    spots = measure_spots(scene.images, valid, valid, levels)
+    spots = measure_spots(remove_background(scene.images, valid, levels.noise), valid, valid, levels)
     return Field(clean_images(scene.images, valid, levels), spots.peak, projector, truth)
 
 

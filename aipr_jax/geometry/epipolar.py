@@ -11,6 +11,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
 
 Spots = Sequence[np.ndarray]  # one frame's, per camera
+_LONGEST_PIECE = 64  # pixels over which the image of a line of sight is taken as straight
 
 
 class Pairs(NamedTuple):
@@ -22,7 +23,8 @@ class Pairs(NamedTuple):
 
 def within(pixels: np.ndarray, spots: np.ndarray, reach: float) -> tuple[np.ndarray, np.ndarray]:
     """Indices of all pairs of a pixel and a spot within a square of that reach."""
-    pairs = KDTree(pixels).sparse_distance_matrix(KDTree(spots), reach, p=np.inf, output_type="ndarray")
+    first, second = (KDTree(own, balanced_tree=False, compact_nodes=False) for own in (pixels, spots))
+    pairs = first.sparse_distance_matrix(second, reach, p=np.inf, output_type="ndarray")
     return pairs["i"], pairs["j"]
 
 
@@ -32,7 +34,8 @@ def epipolar_pairs(cameras: Sequence[Camera], spots: Spots, grid: Grid, reach: f
     near, far, hits = (np.asarray(part)[..., : len(spots[0])] for part in cross_box(*lines, grid.voxel_bounds))
     owners = np.flatnonzero(hits)
     near, far = grid.to_world(near.T[owners]), grid.to_world(far.T[owners])
-    step = max(2 * reach, 16)
+    spacing = np.sqrt(np.ptp(spots[1], axis=0).prod() / len(spots[1])) if len(spots[1]) else 0
+    step = np.clip(1.5 * spacing, max(2 * reach, 16), _LONGEST_PIECE)
     pieces = np.linalg.norm(cameras[1].project(far) - cameras[1].project(near), axis=1) // step + 1
     pieces = pieces.clip(1, 1000).astype(int)
     line = np.repeat(np.arange(len(owners)), pieces)

@@ -1,0 +1,87 @@
+"""Which spots that stay put are particles at rest: all cameras see those, where a reflection or dirt is one camera's."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.spatial import KDTree
+
+from aipr_jax.calibration.agreement import in_voxels
+from aipr_jax.geometry.camera import Camera, stack_cameras
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
+from aipr_jax.imaging.blobs import Blobs
+from aipr_jax.imaging.sampling import nearest
+from aipr_jax.xla import materialise
+
+_LINES = 512  # that are followed at once
+_ALIKE = 0.25  # of a spot's height, which every other camera must show
+_ASIDE = 6.0  # pixels by which a decoy lies beside a line of sight
+_NEIGHBOURS = 100  # spots that show what is usual around one
+_RARE = 0.1  # share of the decoys around that may do as well as a particle
+_LONGEST, _TOUCHING = 3.0, 0.7  # a particle at rest is no streak, and no part of a ridge
+_MOSTLY = 0.35  # share of the spots around that have partners, from which all are taken for particles
+
+
+@jax.jit
+def _follow(lines: Array, others: Camera, images: Array, valid: Array, box: Array) -> Array:
+    """(2, 2, n): the most that all other cameras show at one depth, and their mean sum; on a line, and beside it."""
+    near, far, hits = cross_box(*lines, box)
+
+    def pixels(points: Array) -> Array:
+        return materialise(jax.vmap(lambda camera: camera.column_row(*points))(others))
+
+    along = pixels(far) - pixels(near)
+    lengths = jnp.maximum(jnp.linalg.norm(along, axis=1), 1e-6)
+    aside, length = _ASIDE * jnp.stack([-along[:, 1], along[:, 0]], 1) / lengths[:, None], lengths.max(0)
+
+    def look(pixel: Array) -> tuple[Array, Array]:
+        values, seen = (jax.vmap(nearest)(own, pixel[:, 0], pixel[:, 1]) for own in (images, valid))
+        enough = seen.sum(0) >= min(2, len(images))
+        lowest = jnp.where(enough, jnp.where(seen > 0, values, jnp.inf).min(0), 0)
+        return lowest, (jnp.minimum(values, 1) * lengths / length).mean(0)
+
+    def add(step: Array, found: Array) -> Array:
+        pixel = pixels(near + (far - near) * jnp.minimum(step / length, 1))
+        lowest, mean = jnp.where(hits & (step <= length), jnp.array([look(pixel), look(pixel + aside)]), 0).swapaxes(
+            0, 1
+        )
+        return jnp.stack([jnp.maximum(found[0], lowest), found[1] + mean])
+
+    steps = jnp.minimum(jnp.where(hits, length, 0).max(), sum(images.shape)).astype(jnp.int32) + 1
+    return lax.fori_loop(0, steps, add, jnp.zeros((2, 2, len(length))))
+
+
+def at_rest(
+    own: int,
+    blobs: Blobs,
+    images: np.ndarray,
+    valid: np.ndarray,
+    cameras: Sequence[Camera],
+    grid: Grid,
+) -> np.ndarray:
+    """(n,) which of camera `own`'s spots are particles, from (cameras, rows, columns) images of the steady light.
+
+    A particle is a spot that all cameras show at some depth, better than chance would. Among many spots chance does as
+    well, but the other images are still brighter along the particles' lines of sight than beside them.
+    """
+    centres, heights = blobs.centre, blobs.height
+    if not len(centres):
+        return np.zeros(0, bool)
+    others = [j for j in range(len(cameras)) if j != own]
+    stacked = stack_cameras(in_voxels([cameras[j] for j in others], grid))
+    shown, seen = jnp.asarray(images[others]), jnp.asarray(valid[others], jnp.float32)
+    lines = lines_in_grid(cameras[own], centres, grid)
+    chunks = (lines[..., start : start + _LINES] for start in range(0, len(centres), _LINES))
+    found = np.concatenate([_follow(chunk, stacked, shown, seen, grid.voxel_bounds) for chunk in chunks], -1)
+    (best, by_chance), (on_line, beside) = found[..., : len(centres)]
+    level = _ALIKE * np.minimum(heights, 1)
+    around = KDTree(centres).query(centres, range(1, min(_NEIGHBOURS, len(centres)) + 1))[1]
+    excess = (on_line - beside).clip(*np.quantile(on_line - beside, [0.03, 0.97]))[around]
+    expected = (np.minimum(heights, 1) * blobs.width * np.sqrt(2 * np.pi))[around]
+    mostly = excess.sum(1) > np.maximum(_MOSTLY * expected.sum(1), 2 * np.sqrt((excess**2).sum(1)))
+    unusual = best > np.maximum(level, np.quantile(by_chance[around], 1 - _RARE, axis=1))
+    compact = blobs.length < _LONGEST * blobs.width  # bands of glare can cross, too
+    return compact & np.where(mostly, best > level / 2, unusual & (blobs.contact < _TOUCHING))

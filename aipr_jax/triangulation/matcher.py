@@ -1,0 +1,205 @@
+"""From a frame's blobs to its particles, each with the chance that it is a ghost; and the learning of the odds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+
+from aipr_jax.geometry.shifts import camera_shifts
+from aipr_jax.imaging.blobs import View
+from aipr_jax.parallel import cores, in_threads
+from aipr_jax.triangulation.assignment import against_leftovers, doubles, share_out, winners
+from aipr_jax.triangulation.candidates import Candidates, Rig, find_candidates
+from aipr_jax.triangulation.likeness import learn_likeness
+from aipr_jax.triangulation.meeting import Meeting, error_sums, improve_errors, meet, trust
+from aipr_jax.triangulation.odds import Evidence, Odds, Table, first_odds, log_odds, regress, tabulate, weigh
+
+_HOPELESS = -5.0  # log odds below which a candidate takes no part in the sharing out
+_DOUBTFUL = 0.2  # chance of being real, below which a match is not even listed
+_DISPLACEMENT = 14.0  # standard deviations of a typical centre by which decoy cameras miss one another, at least
+_SAME_PLACE = 2.0  # pixels within which two candidates that share a blob are one particle
+_LESSONS = (2, 3)  # rounds of learning after each search
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Particles, the likeliest first."""
+
+    point: np.ndarray  # (n, 3) in the rig's units
+    sigma: np.ndarray  # (n, 3)
+    blob: np.ndarray  # (n, cameras) rows of `table`; −1 for none
+    in_view: np.ndarray  # (n, cameras)
+    ghost_chance: np.ndarray  # (n,)
+    weight: np.ndarray  # (n,) per pixel², the precision of its blobs' centres
+    shifts: np.ndarray  # (cameras, 2) pixels by which the images lie off the calibration
+    disparity: float  # pixels, the median distance of a blob from its particle
+    table: Table
+
+
+class _Search(NamedTuple):
+    table: Table
+    real: Candidates
+    decoys: Candidates
+    shifts: np.ndarray
+
+
+class _Judged(NamedTuple):
+    candidates: Candidates
+    meeting: Meeting
+    evidence: Evidence
+    odds: np.ndarray
+
+
+def _displacements(rig: Rig, apart: float, seed: int) -> np.ndarray:
+    """(cameras, 2) pixels, no longer than it takes for every pair's lines of sight to miss by `apart`."""
+    slopes = np.stack([camera.jacobian(rig.box.bounds.mean(1)) for camera in rig.cameras])
+    tries = np.random.default_rng(seed).uniform(-1, 1, (200, len(slopes), 2))
+    misses = [
+        abs(tries[:, pair].reshape(-1, 4) @ np.linalg.svd(slopes[list(pair)].reshape(4, 3))[0][:, 3])
+        for pair in rig.pairs
+    ]
+    least = np.min(misses, 0)
+    return tries[least.argmax()] * apart / least.max()
+
+
+def _search(views: Sequence[View], known: np.ndarray, rig: Rig, odds: Odds, seed: int) -> _Search:
+    table = tabulate(views)
+    errors = np.tensordot(odds.errors, table.terms, 1)
+    apart = max(_DISPLACEMENT * np.sqrt(np.median(errors[:, 0, 0])), 3 * np.median(table.blobs.width))
+
+    def find(shifts: np.ndarray) -> Candidates:
+        moved = [camera.shifted(by) for camera, by in zip(rig.cameras, shifts, strict=True)]
+        found = find_candidates(views, errors, replace(rig, cameras=moved))
+        return found._replace(pixel=found.pixel - known)
+
+    real, decoys = in_threads(find, (known, known + _displacements(rig, apart, seed)), cores())
+    return _Search(table, real, decoys, known)
+
+
+def _meet(candidates: Candidates, search: _Search, odds: Odds) -> Meeting:
+    table = search.table
+    return meet(candidates, table.blobs.centre - search.shifts[table.camera], np.tensordot(odds.errors, table.terms, 1))
+
+
+def _judge(candidates: Candidates, search: _Search, rig: Rig, odds: Odds) -> _Judged:
+    meeting = _meet(candidates, search, odds)
+    evidence = weigh(candidates, meeting, search.table, odds.likeness, rig.box)
+    return _Judged(candidates, meeting, evidence, log_odds(evidence, candidates.blob, search.table, odds))
+
+
+def _share_out(judged: _Judged, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    hopeful, chance = judged.odds > _HOPELESS, np.zeros(len(judged.odds))
+    chance[hopeful], left_over = share_out(judged.candidates.blob[hopeful], judged.odds[hopeful], len(table.camera))
+    return chance, left_over
+
+
+def _steadied(search: _Search, judged: _Judged, chance: np.ndarray) -> _Search:
+    """With the shifts of the images that the likely particles ask for."""
+    likely, meeting = chance > 0.5, judged.meeting
+    weight = meeting.weight[likely] * (chance * trust(meeting))[likely, None, None, None]
+    slope = judged.candidates.slope[likely]
+    return search._replace(shifts=camera_shifts(slope, weight, meeting.miss[likely] + search.shifts))
+
+
+def match_blobs(views: Sequence[View], shifts: np.ndarray, rig: Rig, odds: Odds) -> Matches:
+    """One frame, of which every view holds two blobs or more."""
+    search = _search(views, shifts, rig, odds, seed=0)
+    real, decoys = in_threads(lambda own: _judge(own, search, rig, odds), (search.real, search.decoys), cores())
+    search = _steadied(search, real, _share_out(real, search.table)[0])
+    real = _judge(search.real.take(real.odds > 2 * _HOPELESS), search, rig, odds)
+    chance, left_over = _share_out(real, search.table)
+    won = winners(real.candidates.blob, chance, _DOUBTFUL / 2)
+    won = won[np.argsort(-real.odds[won], kind="stable")]
+    has = real.candidates.blob[won] >= 0
+    length = (search.table.blobs.length[real.candidates.blob[won]] * has).sum(1) / has.sum(1)
+    sure = _with_rivals_in_place(real, chance, won) * (1 - doubles(real.meeting.point[won], length))
+    order = np.argsort(-sure, kind="stable")[: (sure > _DOUBTFUL).sum()]
+    won, sure = won[order], sure[order]
+    decoy_chance = against_leftovers(decoys.candidates.blob, decoys.odds, left_over)
+    decoy_chance = decoy_chance[winners(decoys.candidates.blob, decoy_chance, _DOUBTFUL)]
+    # Each decoy that does as well as a particle stands for one ghost. Where they outnumber what the odds allow for,
+    # the odds were too bold.
+    counted = np.searchsorted(-decoy_chance, -sure, "right")
+    ghosts = np.maximum(np.cumsum(1 - sure), counted)
+    variance = np.einsum("nii->ni", real.meeting.covariance[won]) / trust(real.meeting)[won, None]
+    found = real.candidates.take(won)
+    point = real.meeting.point[won]
+    weight = np.einsum("ncaa->n", real.meeting.weight[won]) / (2 * (found.blob >= 0).sum(1)) * trust(real.meeting)[won]
+    misses = np.linalg.norm(real.meeting.miss[won], axis=2)[(found.blob >= 0) & (sure > 0.9)[:, None]]
+    disparity = float(np.median(misses)) if len(misses) else 0.0
+    return Matches(
+        point,
+        np.sqrt(variance),
+        found.blob,
+        found.in_view,
+        _rising(ghosts),
+        weight,
+        search.shifts,
+        disparity,
+        search.table,
+    )
+
+
+def _rising(ghosts: np.ndarray) -> np.ndarray:
+    """The chances, rising and at most 1, whose running sum follows an (n,) running count of ghosts."""
+    return isotonic_regression(np.diff(ghosts, prepend=0)).x.clip(0, 1)
+
+
+def _with_rivals_in_place(judged: _Judged, chance: np.ndarray, won: np.ndarray) -> np.ndarray:
+    """The chance of a particle at each winner's place, whichever blobs are its own."""
+    blob, point = judged.candidates.blob, judged.meeting.point
+    owner = np.full(blob.max(initial=0) + 2, -1)
+    owner[blob[won]], owner[-1] = np.arange(len(won))[:, None], -1
+    winner = owner[blob].max(1, initial=-1)
+    rivals = np.flatnonzero(winner >= 0)
+    rivals = rivals[np.linalg.norm(point[rivals] - point[won[winner[rivals]]], axis=1) < _SAME_PLACE]
+    return np.minimum(np.bincount(winner[rivals], chance[rivals], len(won)), 1)
+
+
+def learn_odds(frames: Sequence[tuple[Sequence[View], np.ndarray]], rig: Rig) -> Odds:
+    """By expectation and maximisation on some frames of a recording."""
+    odds = first_odds(len(rig.cameras))
+    for seed, lessons in enumerate(_LESSONS, 1):
+        searches = [_search(*frame, rig, odds, seed) for frame in frames]
+        for _ in range(lessons):
+            odds, searches = _lesson(searches, rig, odds)
+    return odds
+
+
+def _lesson(searches: Sequence[_Search], rig: Rig, odds: Odds) -> tuple[Odds, list[_Search]]:
+    steadied, likely, chances, left = [], [], [], []
+    for search in searches:
+        judged = _judge(search.real, search, rig, odds)
+        chance, left_over = _share_out(judged, search.table)
+        steadied.append(_steadied(search, judged, chance)._replace(real=search.real.take(judged.odds > 2 * _HOPELESS)))
+        likely.append(search.real.take(chance > 0.02))
+        chances.append(chance[chance > 0.02])
+        left.append(left_over)
+    for _ in range(6):
+        sums = [
+            error_sums(own, _meet(own, search, odds), search.table.terms, chance)
+            for own, search, chance in zip(likely, steadied, chances, strict=True)
+        ]
+        odds = odds._replace(errors=improve_errors(odds.errors, np.sum(sums, 0)))
+
+    def evidence(sets: Sequence[Candidates]) -> Evidence:
+        each = (_judge(own, search, rig, odds).evidence for own, search in zip(sets, steadied, strict=True))
+        return Evidence(*map(np.concatenate, zip(*each, strict=True)))
+
+    chance, has = np.concatenate(chances), np.concatenate([own.blob >= 0 for own in likely])
+    traits = np.concatenate([search.table.traits[own.blob] for own, search in zip(likely, searches, strict=True)])
+    odds = odds._replace(likeness=learn_likeness(traits, has, evidence(likely).place, chance))
+    real, decoys = evidence(likely), evidence([search.decoys for search in searches])
+    hard = decoys.log_ratio > 3 * _HOPELESS
+    ratio, terms, _ = (np.concatenate([own, other[hard]]) for own, other in zip(real, decoys, strict=True))
+    yes = np.r_[chance, np.zeros(hard.sum())]
+    correction = regress(terms, ratio, yes, 1.0 * (np.arange(len(yes)) >= len(chance)))
+    camera = np.concatenate([search.table.camera for search in searches])
+    bright, left_over = np.concatenate([search.table.traits[:, 0] for search in searches]), np.concatenate(left)
+    clutter = [
+        regress(np.vander(bright[own], 2, increasing=True), 0.0, left_over[own], 1 - left_over[own])
+        for own in (camera == j for j in range(len(rig.cameras)))
+    ]
+    return odds._replace(correction=correction, clutter=np.array(clutter)), steadied
