@@ -17,6 +17,7 @@ import optax
 
 import aipr_jax as ap
 from aipr_jax.fit.ghosts import ghost_chances, ghost_logits
+from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import Status
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.weights import write_weights
@@ -27,6 +28,8 @@ from aipr_jax.synthetic.scenes import photograph, seed_particles
 
 SHAPE = 160, 160  # of every image, so that the scenes share their compilations
 MEMBERS, WIDTH, STEPS, BATCH = 5, 48, 6000, 1024
+OVEREXPOSED = 1000  # the first seed of such scenes
+ROUNDS = 20  # of a fit, at most; the few scenes that want more would take most of the time
 PER_SCENE = 1500  # particles that a scene counts for, at most
 
 
@@ -76,12 +79,35 @@ def draw_conditions(rng: np.random.Generator, cameras: int) -> ap.Conditions:
     )
 
 
+def overexposed(conditions: ap.Conditions, cameras: int, rng: np.random.Generator) -> ap.Conditions:
+    """Bright, clean 8-bit images of very unequal particles, many of them saturated, as labs often take them."""
+    sigma = rng.uniform(0.65, 1.05)
+    return replace(
+        conditions,
+        ppp=np.exp(rng.uniform(-4.4, -2.6)) * (cameras - 1) / 3 * (0.75 / sigma) ** 2,
+        sigma=sigma,
+        noise=rng.uniform(0.002, 0.03),
+        peak=255 * np.exp(rng.uniform(-0.5, 1.4)),
+        ceiling=255,
+        background=rng.uniform(0, 20),
+        brightness_spread=rng.uniform(0.4, 1.2),
+        size_spread=rng.uniform(0.05, 0.25),
+        glint=rng.uniform(0.1, 0.35),
+        halo=rng.uniform(0, 0.2),
+        warp=rng.uniform(0, 0.25),
+        shot_noise=rng.uniform(0, 0.3),
+        exposure=0,
+    )
+
+
 def fit_scene(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The evidence on each fitted particle within the volume, and whether it is a ghost."""
     rng = np.random.default_rng([2027, seed])
     cameras, grid = draw_rig(rng)
     conditions = draw_conditions(rng, len(cameras))
-    if rng.random() < 0.25:
+    if seed >= OVEREXPOSED:
+        conditions = overexposed(conditions, len(cameras), rng)
+    elif rng.random() < 0.25:
         conditions = replace(conditions, ceiling=max(conditions.background, 0) * 1.3 + np.exp(rng.uniform(4.8, 7)))
     true = seed_particles(cameras, grid, conditions, rng)
     motion = rng.normal(0, 3, 3) + 2 * np.sin(true.positions @ rng.normal(0, 0.04, (3, 3)))
@@ -91,7 +117,9 @@ def fit_scene(seed: int) -> tuple[np.ndarray, np.ndarray]:
         images[-1] = photograph(moved, cameras, SHAPE, conditions, rng, motion=motion)[-1]
     survey = survey_rig([images], cameras, grid, np.ones(images.shape, bool))
     rig = joint_rig(cameras, grid, survey)
-    result, _ = fit_jointly(survey.cleaner(images), np.zeros((len(cameras), 2)), rig, survey)
+    result, _ = fit_jointly(
+        survey.cleaner(images), np.zeros((len(cameras), 2)), rig, survey, Limits(most_rounds=ROUNDS)
+    )
     found, reach = result.particles.positions, max(1.0, conditions.sigma)
     if conditions.vibration:  # what the cameras' shifts have in common cannot be known, and makes no ghost
         near = ap.match_particles(found, true.positions, 1.5 * reach)
@@ -144,11 +172,11 @@ def score(weights: dict[str, np.ndarray], scenes: list[tuple[np.ndarray, np.ndar
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--scenes", default="0:900", help="seeds, as A:B")
+    parser.add_argument("--scenes", nargs="*", default=[], help="seeds, as A:B")
     parser.add_argument("--out", type=Path, help="trains on all scenes in the folder, and writes the weights here")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for seed in range(*map(int, arguments.scenes.split(":"))):
+    for seed in (seed for seeds in arguments.scenes for seed in range(*map(int, seeds.split(":")))):
         if not (path := arguments.folder / f"{seed}.npy").exists():
             try:
                 evidence, ghost = fit_scene(seed)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from aipr_jax.calibration.disparity import CUBIC_DEGREES, cubic_terms, fit_offsets
-from aipr_jax.geometry.epipolar import Spots, epipolar_pairs, match_spots, triangulate, within
 from aipr_jax.errors import ReconstructionError
 from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.epipolar import Spots, epipolar_pairs, match_spots, triangulate, within
 from aipr_jax.geometry.grid import Grid
 
 _PAIR_REACH, _JOIN_REACHES = 16.0, (20.0, 45.0)  # pixels: errors of 5 in each camera add up

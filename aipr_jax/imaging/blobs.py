@@ -76,7 +76,7 @@ class View(NamedTuple):
 
 @jax.jit(static_argnames="reach")
 def _relief(
-    signal: Array, valid: Array, smoothing: Array, least_noise: Array, haze: Array | None, reach: int
+    signal: Array, valid: Array, smoothing: Array, least_noise: Array, local: Array, haze: Array | None, reach: int
 ) -> tuple[Array, ...]:
     """The smoothed image, its noise, and for each pixel of a hill its step uphill in `_STEPS`; −1 for the others."""
     smooth = gaussian_blur(signal, smoothing, reach)
@@ -87,7 +87,7 @@ def _relief(
         squares = gaussian_blur(block_reduce(valid * values**2, _NOISE_BLOCK, jnp.add, 0), 1.0, 2)
         return enlarge(jnp.sqrt(squares / count), _NOISE_BLOCK, signal.shape)
 
-    noise = jnp.maximum(np.sqrt(2) * local_rms(jnp.minimum(smooth, 0)), least_noise)
+    noise = jnp.maximum(local * np.sqrt(2) * local_rms(jnp.minimum(smooth, 0)), least_noise)
     if haze is not None:
         smooth -= _SHARPENING[0] * gaussian_blur(jnp.maximum(smooth, 0), np.sqrt(3) * smoothing, 2 * reach - 1)
         # A haze of particles that are too faint to find confuses a blob as noise does.
@@ -133,6 +133,7 @@ def find_blobs(
     noise: float,
     faintest: float,
     haze: float | None = None,
+    local: bool = True,
 ) -> View:
     """The blobs of a (rows, columns) image above its background, on its `valid` pixels.
 
@@ -140,13 +141,15 @@ def find_blobs(
         signal: the image.
         valid: a mask of its shape.
         smoothing: sigma in pixels of the blur that comes first.
-        noise: standard deviation of a pixel; where the image shows more, that counts.
+        noise: standard deviation of a pixel; where the image shows more, that counts, if `local`.
         faintest: the least height of a blob, however clean the image.
         haze: if given, a wider blur is taken away, which parts neighbours but makes blobs narrower and lower; and
             this share of what then lies between the blobs counts as noise.
     """
     least = max(noise / max(2 * np.sqrt(np.pi) * smoothing, 1), faintest / _CLEAR)
-    relief = _relief(signal, valid, np.float32(smoothing), np.float32(least), haze, int(np.ceil(2.3 * smoothing)))
+    relief = _relief(
+        signal, valid, np.float32(smoothing), np.float32(least), local, haze, int(np.ceil(2.3 * smoothing))
+    )
     smooth, level, step = map(np.asarray, relief)
     pixels = np.flatnonzero(step >= 0)
     place = np.full(smooth.size, -1, np.int32)

@@ -10,13 +10,15 @@ import numpy as np
 
 from aipr_jax.fit.ghosts import ghost_chances
 from aipr_jax.fit.rig import FitRig, make_fit_rig, take_frame
+from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import FitResult, Status, solve, start
 from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.blobs import View
-from aipr_jax.imaging.seeding import CERTAIN, bin_images, bin_levels, bin_mask, frame_blobs
+from aipr_jax.imaging.seeding import APART, CERTAIN, bin_images, bin_levels, bin_mask, frame_blobs
 from aipr_jax.imaging.spot_statistics import measure_spots
 from aipr_jax.io.weights import read_weights
 from aipr_jax.piv.cleaning import CleanFrame
@@ -75,7 +77,9 @@ def joint_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> FitRig:
     return make_fit_rig(binned, lit, *masks, bin_levels(cleaner.levels, binning), survey.seeding.binned)
 
 
-def fit_jointly(frame: CleanFrame, shifts: np.ndarray, rig: FitRig, survey: Survey) -> tuple[FitResult, FitRig]:
+def fit_jointly(
+    frame: CleanFrame, shifts: np.ndarray, rig: FitRig, survey: Survey, limits: Limits | None = None
+) -> tuple[FitResult, FitRig]:
     """The solver's result for a frame, and the rig with that frame's levels and seeding."""
     binning = survey.seeding.binning
     above, levels = bin_images(frame.above, binning), bin_levels(frame.levels, binning)
@@ -85,7 +89,7 @@ def fit_jointly(frame: CleanFrame, shifts: np.ndarray, rig: FitRig, survey: Surv
     )
     rig, canvases, lit = take_frame(above, ~bin_mask(~frame.saturated, binning), rig)
     optics = rig.first_optics()._replace(shift=np.float32(shifts / binning))
-    return solve(start(rig, canvases, lit, optics=optics)), rig
+    return solve(start(rig, canvases, lit, optics=optics, limits=limits)), rig
 
 
 def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finder:
@@ -98,9 +102,12 @@ def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finde
             np.mean(rig.levels.peak * rig.spots.peak / usual.levels.peak / usual.spots.peak),
         )
         chance = np.ones(count) if result.status == Status.HOPELESS else ghost_chances(_ghost_model(), result.evidence)
+        if survey.seeding.contact < APART:  # in a crowd, no excess of close pairs could show
+            lengths = np.full(count, result.sigma.max())
+            chance = 1 - (1 - chance) * (1 - doubles(result.swarm.position.T, lengths, spare_first=False))
         return Found(
             replace(result.particles, intensity=scale * result.particles.intensity, ghost_chance=chance),
-            np.full(count, (1 - min(result.unexplained, 1) ** 2) / max(count, 1)),
+            np.full(count, (1 - min(result.unexplained, 1)) / max(count, 1)),
             _ENOUGH_FITTED,
             np.zeros(len(cameras)),
             binning * result.optics.shift,

@@ -28,6 +28,7 @@ _ROUGH = 0.2  # pixels of disparity, from which spots or cameras are too far fro
 _JOINT_BONUS = 1.03  # the joint fit places particles better, which is worth a few of them
 _FEWEST_SPOTS = 10  # below which a frame is empty, and has nothing to refuse
 _MOVED = 0.7  # pixels
+_POOR = 0.6  # of the share that the survey's frame kept, below which a camera may have moved
 _DENSER = 2.0  # times the survey's spots, from which a frame may need the other way
 
 
@@ -70,21 +71,22 @@ def fit_method(
     trial, usual_spots = _choose(joint, cameras, grid, survey, frames), next(frames())[0].spots.mean()
     finder, unclaimed = (trial.finder, {0: trial}) if trial else (joint, {})
 
-    def second_tries(frame: CleanFrame, shifts: np.ndarray, showings: Sequence[Showing]) -> Iterator[Found]:
-        """With a camera moved as the others place it, which the pairs cannot see along their lines; the other way."""
-        moved = [
-            j for j, own in enumerate(showings) if own.is_clear and np.linalg.norm(own.offset - shifts[j]) > _MOVED
-        ]
-        if moved:
-            j = max(moved, key=lambda j: showings[j].count / showings[j].error)
-            yield finder(frame, np.where(np.arange(len(cameras))[:, None] == j, showings[j].offset, 0))
+    usual_share = left_share(trial.found) if trial else 1.0
+
+    def moved(frame: CleanFrame, shifts: np.ndarray, showings: Sequence[Showing]) -> Found | None:
+        """With a camera moved as the others place it, which pairs of cameras cannot see along their lines."""
+        off = [j for j, own in enumerate(showings) if own.is_clear and np.linalg.norm(own.offset - shifts[j]) > _MOVED]
+        j = max(off, key=lambda j: showings[j].count, default=None)
+        return None if j is None else finder(frame, np.eye(len(cameras))[:, j, None] * showings[j].offset)
+
+    def other_way(frame: CleanFrame, shifts: np.ndarray) -> Found | None:
+        """For a frame that is unlike the survey's."""
         if finder is not joint:
-            if frame.spots.mean() > _DENSER * usual_spots:
-                yield joint(frame, shifts)
-        elif measure_seeding(frame.above, survey.valid, survey.cleaner.region, frame.levels).contact < APART and (
-            matcher := blob_matcher(cameras, grid, survey, [(frame, shifts)])
-        ):
-            yield matcher(frame, shifts)
+            return joint(frame, shifts) if frame.spots.mean() > _DENSER * usual_spots else None
+        if measure_seeding(frame.above, survey.valid, survey.cleaner.region, frame.levels).contact > APART:
+            return None
+        matcher = blob_matcher(cameras, grid, survey, [(frame, shifts)])
+        return matcher(frame, shifts) if matcher else None
 
     def reconstruct(frame: CleanFrame, shifts: np.ndarray, started: float) -> Reconstruction:
         tried = unclaimed.get(0)
@@ -92,19 +94,21 @@ def fit_method(
             found, started = tried.found, started - tried.seconds
         else:
             found = finder(frame, shifts)
-        doubt = None
-        if not is_sound(found) and frame.spots.mean() >= _FEWEST_SPOTS:
-            showings, tries = _showings(frame, cameras, lit, survey), [found]
-            for other in second_tries(frame, shifts, showings):
-                tries.append(other)
-                if is_sound(other):
-                    break
-            found = max(tries, key=lambda own: (is_sound(own), left_share(own)))
-            contrast = float((frame.levels.peak / frame.levels.noise).min())
-            doubt = None if is_sound(found) else cause(found, showings, survey, contrast)
+        if (is_sound(found) and left_share(found) > _POOR * usual_share) or frame.spots.mean() < _FEWEST_SPOTS:
+            return _reconstruction(found, None, cameras, grid, settings, started)
+        showings = _showings(frame, cameras, lit, survey)
+        found = _better(found, moved(frame, found.shifts, showings))
+        if not is_sound(found):
+            found = _better(found, other_way(frame, shifts))
+        contrast = float((frame.levels.peak / frame.levels.noise).min())
+        doubt = None if is_sound(found) else cause(found, showings, survey, contrast)
         return _reconstruction(found, doubt, cameras, grid, settings, started)
 
     return reconstruct
+
+
+def _better(found: Found, other: Found | None) -> Found:
+    return max(found, other or found, key=lambda own: (is_sound(own), left_share(own)))
 
 
 def _reconstruction(

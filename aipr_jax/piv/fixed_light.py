@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.ndimage import uniform_filter
+from scipy.spatial import KDTree
 
 from aipr_jax.calibration.resting import at_rest
 from aipr_jax.geometry.camera import Camera
@@ -15,12 +16,16 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.blobs import Blobs, View, find_blobs
 from aipr_jax.imaging.filters import dilate, gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background
+from aipr_jax.synthetic.spots import draw_spots
 
 _SMOOTHING = 0.7  # pixels
 _FAINTEST = 0.02  # of a typical particle's peak
+_QUARTILE_NOISE = 1.3  # with the power of the number of frames that goes with it, fitted from 2 to 24
 _SCATTER = 30  # pixels by which frames are displaced, to show what passing particles leave by chance
 _BY_CHANCE = 0.2  # share of the removed spots that may be such leavings
-_STEADY = 0.5  # of a spot's mean brightness over time; a slow particle leaves less
+_PASSING = 2.0  # pixels over which passing light is averaged; slow particles, or a train of them, leave less than that
+_CLEAR_OF_OTHERS = 0.6  # `Blobs.contact` of a spot that shows what a particle looks like
+_SAME_SPOT = 1.5  # pixels
 _WITNESSES = 2000  # pixels that tell how bright the fixed light is in a frame
 
 
@@ -66,6 +71,28 @@ def _beyond_chance(blobs: Blobs, among: np.ndarray, decoys: View) -> np.ndarray:
     return among & np.any([own >= _least_height(own[among], by_chance) for own, by_chance in each], 0)
 
 
+def _drawn(
+    resting: Sequence[tuple[np.ndarray, Blobs]], cameras: Sequence[Camera], shape: tuple[int, ...]
+) -> np.ndarray:
+    """Images of the particles at rest that two cameras show clearly, for where a third shows them on glare.
+
+    `resting` holds each camera's (n, 3) points and their blobs.
+    """
+    points = np.concatenate([own for own, _ in resting])
+    blobs = Blobs(*map(np.concatenate, zip(*(own for _, own in resting), strict=True)))
+    if len(points) < 2:
+        return np.zeros((len(cameras), *shape), np.float32)
+    pixels = np.stack([camera.project(points) for camera in cameras], 1)
+    pairs = KDTree(pixels.reshape(len(points), -1)).query_pairs(_SAME_SPOT, p=np.inf, output_type="ndarray")
+    first, second = pairs[~np.isin(pairs[:, 0], pairs[:, 1])].T
+    first, once = np.unique(first, return_index=True)
+    dimmer = np.where(blobs.height[first] < blobs.height[second[once]], first, second[once])
+    variance = np.maximum(blobs.area[dimmer] - 1.1 * _SMOOTHING**2, 0.25)
+    peak, sigma = blobs.height[dimmer] * (1 + _SMOOTHING**2 / variance), np.sqrt(variance)[:, None].repeat(2, 1)
+    middle = (pixels[first] + pixels[second[once]]) / 2
+    return np.float32([draw_spots(own, peak, sigma.clip(max=4), (shape[0], shape[1])) for own in middle.swapaxes(0, 1)])
+
+
 def find_fixed_light(
     frames: Iterable[Array],
     count: int,
@@ -88,28 +115,39 @@ def find_fixed_light(
     if seen < 2:
         return None
     peak, rank = levels.peak[:, None, None], min(max(seen - 2, 0) // 4, len(lowest) - 1)
-    steady, chance, mean = (
-        remove_background(own, valid, levels.noise * 0.7) / peak
-        for own in (lowest[rank], scattered[rank], total / seen)
-    )
+    steady, chance = (remove_background(own[rank], valid, levels.noise * 0.7) / peak for own in (lowest, scattered))
+    passing = np.asarray(gaussian_blur(total / seen - lowest[rank], _PASSING, 4) / peak)
 
     def views(images: Array) -> list[View]:
         each = zip(images, valid, levels.noise / levels.peak, strict=True)
-        return [find_blobs(image, mask, _SMOOTHING, noise / np.sqrt(seen), _FAINTEST) for image, mask, noise in each]
+        return [
+            find_blobs(image, mask, _SMOOTHING, noise * _QUARTILE_NOISE / seen**0.35, _FAINTEST, local=False)
+            for image, mask, noise in each
+        ]
 
-    found, masks, mean = views(steady), [], np.asarray(gaussian_blur(mean, _SMOOTHING, 2))
-    smooth = np.stack([view.smooth for view in found])
+    found, masks = views(steady), []
+    smooth, resting = np.stack([view.smooth for view in found]), []
+    spare = np.zeros(valid.shape, bool)
     for j, (view, decoys) in enumerate(zip(found, views(chance), strict=True)):
         blobs = view.blobs
         column, row = np.rint(blobs.centre).astype(int).T
         fixed = _beyond_chance(blobs, np.ones(len(row), bool), decoys)
         if cameras is not None:
-            fixed[fixed] = ~at_rest(j, blobs.take(fixed), smooth, valid, cameras, grid)
-            fixed &= smooth[j, row, column] > _STEADY * mean[j, row, column]
+            rests, points = at_rest(j, tested := blobs.take(fixed), smooth, valid, cameras, grid)
+            clear = rests & (tested.contact < _CLEAR_OF_OTHERS)
+            resting.append((points[clear], tested.take(clear)))
+            spared = np.zeros(len(row), bool)
+            spared[fixed] = rests
+            fixed &= ~spared
+            spare[j] = view.paint(spared)
+        fixed &= blobs.height > passing[j, row, column]
         masks.append(view.paint(_beyond_chance(blobs, fixed, decoys)))
     if not np.any(masks):
         return None
-    image = np.asarray(dilate(jnp.asarray(masks, jnp.float32)) * steady * peak)
+    image = np.asarray(dilate(jnp.asarray(masks, jnp.float32), 2) * ~spare * steady)
+    if cameras is not None:
+        image = image - np.minimum(_drawn(resting, cameras, valid.shape[1:]), image.clip(0))
+    image = image * peak
     bright = [
         np.flatnonzero(own > max(3 * noise, 0.2 * top)) for own, noise, top in zip(image, *levels[:2], strict=True)
     ]

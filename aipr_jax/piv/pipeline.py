@@ -30,6 +30,7 @@ from aipr_jax.piv.synchrony import MOVED, SpotReader, check_synchrony, spot_read
 log = logging.getLogger(__name__)
 
 _MOST_PICTURES = 10  # of refused frames, in one run
+_BEYOND_SHAKING = 2.5  # times as far as the next camera, which one must have moved to be suspected
 _NOTABLE = 0.1  # pixels by which a camera has moved
 
 
@@ -85,7 +86,7 @@ def reconstruct_frames(
     check_writable(ledger.kind.path)
     surveyed, first = prepare_experiment(experiment, settings, ledger.notes.get("survey", {}).get("frames"))
     ledger.notes["survey"], on_device = _describe(surveyed, first.survey), {jax.local_devices()[0]: first}
-    spots_of = functools.lru_cache(8)(spot_reader(experiment, first.survey.cleaner, first.survey.seeding))
+    spots_of = spot_reader(experiment, first.survey.cleaner, first.survey.seeding)
     pictures = itertools.count()
     log.info("%s voxels (z, y, x) of %g %s; all cameras see %.0f %% of them", experiment.grid.shape,
              experiment.grid.voxel_size, experiment.file.volume.unit, 100 * first.coverage["all_cameras"])  # fmt: skip
@@ -121,7 +122,7 @@ def reconstruct_frames(
 def _with_synchrony(result: Reconstruction, index: int, spots_of: SpotReader, method: Reconstructor) -> Reconstruction:
     """A frame that fails, or in which a camera seems to have moved, may be one in which a camera is out of step."""
     *_, shaking, moved = np.sort(np.linalg.norm(result.shifts, axis=1))
-    if method.settings.check_cameras and (result.doubt or moved > MOVED):
+    if method.settings.check_cameras and (result.doubt or moved > max(MOVED, _BEYOND_SHAKING * shaking)):
         try:
             check_synchrony(index, spots_of, method.cameras, method.grid, shaking)
         except OutOfStepError as error:

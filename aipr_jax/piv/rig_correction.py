@@ -108,7 +108,7 @@ def _attempt(experiment: Experiment, selected: range, cleaner: Cleaner, sample: 
         log.warning("there is only one frame: a quarter of the first camera's spots will judge the result")
         first, *others = spots[judging[0]]
         halves = [[np.delete(first, np.s_[::4], 0), *others]], [[first[::4], *others]]
-    spots_of, middle = functools.cache(spot_reader(experiment, cleaner, seeding)), list(spots)[len(spots) // 2]
+    spots_of, middle = spot_reader(experiment, cleaner, seeding), list(spots)[len(spots) // 2]
     check_synchrony(middle, spots_of, cameras, grid)
     rematch = _rematch(experiment, sample, fitting) if fitting and seeding.contact < APART else None
     try:

@@ -1,5 +1,7 @@
 """Finds a camera that is out of step: its image of another instant suits the other cameras better than its own."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,7 +37,7 @@ def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> S
         spots = find_spots(frame.above, cleaner.valid, frame.levels, seeding)
         return spots if min(map(len, spots)) else None
 
-    return read
+    return functools.lru_cache(8)(read)
 
 
 def _suits_better(other: Showing, own: Showing, shaking: float) -> bool:
@@ -62,19 +64,25 @@ def check_synchrony(
     """
     if len(cameras) < 3 or (spots := spots_of(index)) is None:
         return
-    points = [agreed_by_others(cameras, spots, grid, j) for j in range(len(cameras))]
-    own = [showing(*each) for each in zip(cameras, spots, points, strict=True)]
-    found = [
-        (other.count, j, lag)
-        for lag in _LAGS
-        if (others := spots_of(index + lag)) is not None
-        for j, camera in enumerate(cameras)
-        if _suits_better(other := showing(camera, others[j], points[j]), own[j], shaking)
-    ]
+
+    @functools.cache
+    def points(frame: int, j: int) -> np.ndarray:
+        return agreed_by_others(cameras, spots_of(frame) or (), grid, j)
+
+    own = [showing(camera, spots[j], points(index, j)) for j, camera in enumerate(cameras)]
+    found = []
+    for j, lag in itertools.product(range(len(cameras)), _LAGS):
+        # At a recording's ends, and where a frame was dropped, only one of the two instants is on film.
+        for theirs, its in ((index, index + lag), (index - lag, index)):
+            if spots_of(theirs) and (shown := spots_of(its)):
+                other = showing(cameras[j], shown[j], points(theirs, j))
+                if _suits_better(other, own[j], shaking):
+                    found.append((other.count / (1 + np.linalg.norm(other.offset)), j, theirs, its))
     if found:
-        _, j, lag = max(found)
+        _, j, theirs, its = max(found)
+        lag = its - theirs
         raise OutOfStepError(
             f"camera {j + 1} is {abs(lag)} frame{'s' * (abs(lag) > 1)} {'ahead of' if lag < 0 else 'behind'} the "
-            f"others: what they show in frame {index}, it shows in frame {index + lag}. Renumber its files so that "
+            f"others: what they show in frame {theirs}, it shows in frame {its}. Renumber its files so that "
             "frames of one number are of one instant; a calibration cannot correct this"
         )

@@ -1,4 +1,4 @@
-"""Draws particle images, with no code in common with the methods that are tested on them."""
+"""Draws particle images, with no code in common with the projector or the fit, which are tested on them."""
 
 import numpy as np
 from scipy.special import erf

@@ -4,15 +4,10 @@ Belief propagation, as for data association in tracking (Williams and Lau 2014),
 `blob` is (n, cameras) throughout, with −1 where a candidate has none.
 """
 
-import itertools
-
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.special import expit
 
 _ROUNDS = 16
-_NEIGHBOURS = 10  # that tell the density around a particle
-_SHELLS = (0, 0.8, 1.4, 2.0, 2.8)  # distances between particles, over the sum of their blobs' lengths
 
 
 def _sites(blob: np.ndarray, log_odds: np.ndarray, blobs: int) -> np.ndarray:
@@ -65,22 +60,3 @@ def winners(blob: np.ndarray, chance: np.ndarray, least: float) -> np.ndarray:
         left = left[~(np.isin(own, own[wins]) & (own >= 0)).any(1)]
     order = np.concatenate(won)
     return order[np.argsort(-chance[order], kind="stable")]
-
-
-def doubles(points: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """(n,) the chance that each of (n, 3) particles, the best first, is only a piece of a better one.
-
-    A streak may break into the same pieces in every image. Such pieces lie within a few of their blobs' (n,) `lengths`
-    of one another, far more often than the seeding explains.
-    """
-    chance = np.zeros(len(points))
-    if len(points) <= _NEIGHBOURS:
-        return chance
-    distance, near = KDTree(points).query(points, _NEIGHBOURS + 1)
-    density, reach = (_NEIGHBOURS - 1) / distance[:, -1] ** 3, lengths[:, None] + lengths[near]  # without 4π / 3
-    apart = np.where(near < np.arange(len(points))[:, None], distance / reach, np.inf).min(1)
-    for inner, outer in itertools.pairwise(_SHELLS):
-        close = (apart >= inner) & (apart < outer)
-        expected = (density * (2 * lengths) ** 3).sum() * (outer**3 - inner**3) / 2
-        chance[close] = max(0, 1 - (expected + np.sqrt(expected)) / max(close.sum(), 1))
-    return chance

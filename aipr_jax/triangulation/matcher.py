@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import isotonic_regression
 
+from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.shifts import camera_shifts
 from aipr_jax.imaging.blobs import View
 from aipr_jax.parallel import cores, in_threads
-from aipr_jax.triangulation.assignment import against_leftovers, doubles, share_out, winners
+from aipr_jax.triangulation.assignment import against_leftovers, share_out, winners
 from aipr_jax.triangulation.candidates import Candidates, Rig, find_candidates
 from aipr_jax.triangulation.likeness import learn_likeness
 from aipr_jax.triangulation.meeting import Meeting, error_sums, improve_errors, meet, trust
@@ -114,7 +115,7 @@ def match_blobs(views: Sequence[View], shifts: np.ndarray, rig: Rig, odds: Odds)
     won = won[np.argsort(-real.odds[won], kind="stable")]
     has = real.candidates.blob[won] >= 0
     length = (search.table.blobs.length[real.candidates.blob[won]] * has).sum(1) / has.sum(1)
-    sure = _with_rivals_in_place(real, chance, won) * (1 - doubles(real.meeting.point[won], length))
+    sure = _with_rivals_in_place(real, chance, won) * (1 - doubles(real.meeting.point[won], length, spare_first=True))
     order = np.argsort(-sure, kind="stable")[: (sure > _DOUBTFUL).sum()]
     won, sure = won[order], sure[order]
     decoy_chance = against_leftovers(decoys.candidates.blob, decoys.odds, left_over)

@@ -11,8 +11,8 @@ from scipy.special import expit
 import aipr_jax
 from aipr_jax import InputError, ReconstructionError, load_experiment
 from aipr_jax.calibration.disparity import CUBIC_DEGREES, cubic_terms
-from aipr_jax.geometry.epipolar import triangulate
 from aipr_jax.cli import main
+from aipr_jax.geometry.epipolar import triangulate
 from aipr_jax.geometry.rays import intersect
 from aipr_jax.piv.calibrate import depth_in_name
 

@@ -14,7 +14,8 @@ from aipr_jax import (
     reconstruct_images,
     render_volume,
 )
-from aipr_jax.synthetic.scenes import LAB, draw_spots, photograph
+from aipr_jax.synthetic.scenes import LAB, photograph
+from aipr_jax.synthetic.spots import draw_spots
 
 
 def score(result, scene):
@@ -87,8 +88,8 @@ def test_a_frame_without_particles_gives_none(rig):
     assert len(result.particles) == 0 and not result.volume.any()
 
 
-@pytest.mark.parametrize("check_cameras", [True, False], ids=["by the survey", "by the fit"])
-@pytest.mark.parametrize("fault", ["swapped", "shifted"])
+# Past the survey, a plain shift is corrected as a bump is.
+@pytest.mark.parametrize(("fault", "check_cameras"), [("swapped", True), ("swapped", False), ("shifted", True)])
 def test_cameras_that_disagree_are_named(scenes, fault, check_cameras):
     scene = scenes[0]
     cameras = list(scene.cameras)

@@ -64,7 +64,7 @@ def test_spot_statistics_hold_for_overlapping_spots(rig, ppp, sigma):
     images = make_scene(*rig, replace(conditions, blur=((1.1, 0.9),) * 4)).images
     valid = np.ones(images.shape, bool)
     levels = measure_levels(images, valid)
-    spots = measure_spots(images, valid, valid, levels)
+    spots = measure_spots(remove_background(images, valid, levels.noise), valid, valid, levels)
     assert_allclose(spots.sigma.mean(1), (1.1 * sigma, 0.9 * sigma), rtol=0.06)
     assert (spots.peak * levels.peak).mean() == pytest.approx(800, rel=0.15)
     assert spots.ppp.mean() == pytest.approx(ppp, rel=0.25)
