@@ -111,7 +111,7 @@ def fit_scene(seed: int) -> tuple[np.ndarray, np.ndarray]:
         conditions = replace(conditions, ceiling=max(conditions.background, 0) * 1.3 + np.exp(rng.uniform(4.8, 7)))
     true = seed_particles(cameras, grid, conditions, rng)
     motion = rng.normal(0, 3, 3) + 2 * np.sin(true.positions @ rng.normal(0, 0.04, (3, 3)))
-    images = np.float32(photograph(true, cameras, SHAPE, conditions, rng, motion=motion))
+    images = photograph(true, cameras, SHAPE, conditions, rng, motion=motion).astype(np.float32)
     if rng.random() < 0.06:  # one camera is out of step, or shows something else
         moved = replace(true, positions=true.positions + motion * rng.choice([0.3, 1, 4]))
         images[-1] = photograph(moved, cameras, SHAPE, conditions, rng, motion=motion)[-1]
@@ -164,8 +164,9 @@ def score(weights: dict[str, np.ndarray], scenes: list[tuple[np.ndarray, np.ndar
             rows.append((chance[kept].mean(), ghost[kept].mean()))
     stated, true = np.transpose(rows)
     return (
-        f"{len(rows)} of {len(scenes)} scenes keep 100 particles and 30 %. Over 5 % are ghosts in {(true > 0.05).sum()}, "
-        f"and at worst {true.max():.1%}. The stated share is within 3 points in {(abs(true - stated) < 0.03).sum()}"
+        f"{len(rows)} of {len(scenes)} scenes keep 100 particles and 30 %. "
+        f"Over 5 % are ghosts in {(true > 0.05).sum()}, and at worst {true.max():.1%}. "
+        f"The stated share is within 3 points in {(abs(true - stated) < 0.03).sum()}"
     )
 
 

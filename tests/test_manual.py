@@ -22,7 +22,7 @@ from aipr_jax.piv import recipes
 from aipr_jax.piv.experiment import TimingTable, read_experiment_file
 from aipr_jax.spray import demo
 from aipr_jax.spray.labels import read_labels
-from aipr_jax.synthetic.scenes import draw_spots
+from aipr_jax.synthetic.spots import draw_spots
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}

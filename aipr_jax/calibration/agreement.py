@@ -5,13 +5,14 @@ spots, the other images are therefore brighter exactly on those lines, and only 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
@@ -27,7 +28,7 @@ from aipr_jax.xla import materialise
 REACH = 8  # pixels searched on either side of a line
 _MOST_SPOTS = 3 * CHUNK
 _LINES = 256  # that are summed at once
-_BRIGHT = 0.3  # typical peaks
+BRIGHT = 0.3  # typical peaks
 _CLEAR = 4.5  # standard errors
 
 
@@ -54,7 +55,7 @@ def clear_spots(cleaned: Array, levels: Levels, region: np.ndarray) -> tuple[np.
 @jax.jit
 def _bright(cleaned: Array, noise: Array) -> Array:
     smooth = gaussian_blur(cleaned, 0.5, 1)  # a grainy spot would have many tops
-    return spot_mask(smooth, noise) & (smooth > _BRIGHT)
+    return spot_mask(smooth, noise) & (smooth > BRIGHT)
 
 
 def _lines(camera: Camera, spots: np.ndarray, grid: Grid) -> list[np.ndarray]:
@@ -85,9 +86,13 @@ def _sums_beside_lines(lines: Array, other: Camera, image: Array, box: Array) ->
 
 
 def measure_agreement(
-    details: np.ndarray, spots: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, most: int = _MOST_SPOTS
+    details: Iterable[ArrayLike],
+    spots: Sequence[np.ndarray],
+    cameras: Sequence[Camera],
+    grid: Grid,
+    most: int = _MOST_SPOTS,
 ) -> list[PairAgreement]:
-    """Each pair of cameras, from what `clear_spots` gives: details, and up to `most` of each camera's (n, 2) spot positions."""
+    """Each pair of cameras, from what `clear_spots` gives. Up to `most` spots of each camera are used."""
     spots = [own[np.linspace(0, len(own), min(len(own), most), endpoint=False, dtype=int)] for own in spots[:-1]]
     lines = [lines_in_grid(camera, pixels, grid) for camera, pixels in zip(cameras, spots, strict=False)]
     scaled, images = in_voxels(cameras, grid), [jnp.asarray(image) for image in details]
@@ -97,7 +102,7 @@ def measure_agreement(
         chunks = (lines[i][..., start : start + _LINES] for start in range(0, max(len(spots[i]), 1), _LINES))
         sums = [_sums_beside_lines(chunk, scaled[j], images[j], grid.voxel_bounds) for chunk in chunks]
         column, row = np.rint(spots[i]).astype(int).T
-        return _judge(pair, np.concatenate(sums, 1), details[i][row, column])
+        return _judge(pair, np.concatenate(sums, 1), np.asarray(images[i])[row, column])
 
     return list(over_cores(measure, itertools.combinations(range(len(cameras)), 2)))
 
@@ -112,16 +117,17 @@ def shifts_from_pairs(pairs: Sequence[PairAgreement], cameras: Sequence[Camera],
         along = slopes[j] @ cameras[i].direction(centre)
         row[j] = np.array([-along[1], along[0]]) / max(np.linalg.norm(along), 1e-12)
         row[i] = -row[j] @ slopes[j] @ np.linalg.pinv(slopes[i])
-    design, lengths = design.reshape(len(known), 2 * count), np.ones(count)
+    rows, lengths = design.reshape(len(known), 2 * count), np.ones(count)
     for _ in range(30):  # reweighting makes the sum of the shifts' lengths least
-        spread = design * lengths.repeat(2)
-        shifts = (spread.T @ np.linalg.solve(spread @ design.T + 0.01 * np.eye(len(known)), offsets)).reshape(count, 2)
+        spread = rows * lengths.repeat(2)
+        shifts = (spread.T @ np.linalg.solve(spread @ rows.T + 0.01 * np.eye(len(known)), offsets)).reshape(count, 2)
         lengths = np.linalg.norm(shifts, axis=1) + 1e-3
     return fewest_moved(shifts, slopes)
 
 
 def _judge(cameras: tuple[int, int], sums: np.ndarray, heights: np.ndarray) -> PairAgreement:
     sums = sums[:, sums.any(0)]
+    sums = sums - sums.mean(0)  # what a line's whole neighbourhood holds says nothing
     if sums.shape[1] < 10:
         return PairAgreement(cameras, None, 0.0)
     error = max(np.median(sums.std(1)), sums.std() / 2) / np.sqrt(sums.shape[1])

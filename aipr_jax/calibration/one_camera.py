@@ -16,13 +16,13 @@ _CLEAR = 6.0  # standard errors
 
 
 class Showing(NamedTuple):
-    count: float  # particles whose spots lie at one offset, less those that would by chance
+    shown: float  # particles whose spots lie at one offset, less those that would by chance
     error: float  # its standard error
     offset: np.ndarray  # (2,) pixels
 
     @property
     def is_clear(self) -> bool:
-        return self.count > _CLEAR * self.error
+        return self.shown > _CLEAR * self.error
 
 
 def agreed_by_others(cameras: Sequence[Camera], spots: Spots, grid: Grid, own: int) -> np.ndarray:
@@ -38,7 +38,7 @@ def showing(camera: Camera, spots: np.ndarray, points: np.ndarray) -> Showing:
     pixels, spots = camera.project(points), spots[: 2 * _BRIGHTEST]
     point, spot = within(pixels, spots, REACH)
     offsets, edges = spots[spot] - pixels[point], np.arange(-REACH, REACH + 0.5)
-    counts = np.histogram2d(*offsets.T, (edges, edges))[0]
+    counts = np.histogram2d(offsets[:, 0], offsets[:, 1], edges)[0]
     squares = counts[1:, 1:] + counts[1:, :-1] + counts[:-1, 1:] + counts[:-1, :-1]
     offset = edges[1 + np.array(np.unravel_index(squares.argmax(), squares.shape))]
     for _ in range(4):

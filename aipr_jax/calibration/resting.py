@@ -1,4 +1,4 @@
-"""Which spots that stay put are particles at rest: all cameras see those, where a reflection or dirt is one camera's."""
+"""Which spots that stay put are particles at rest. All cameras see those, but only one sees a reflection."""
 
 from collections.abc import Sequence
 

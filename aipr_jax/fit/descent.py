@@ -73,7 +73,7 @@ def _within(values: Array, limit: float) -> Array:
     return values.clip(-limit, limit)
 
 
-def _link(swarm: Unknowns, anchor: Array, hold: Array, frame: Frame, optics: Optics, misfit: Array) -> Links:
+def _link(swarm: Unknowns, priors: tuple[Array, Array], frame: Frame, optics: Optics, misfit: Array) -> Links:
     def polynomial(coefficients: Array, terms: list[Array]) -> Array:
         return _dot(jnp.moveaxis(coefficients, -1, 0)[..., None], terms)
 
@@ -89,7 +89,7 @@ def _link(swarm: Unknowns, anchor: Array, hold: Array, frame: Frame, optics: Opt
     weight = stiffness(sigma, tilt, frame.blur, frame.sharpening).shift * (gain / sigma) ** 2 * (visible + 0.002)
     lever = materialise(jnp.sqrt(weight)[:, None] * slope)
     per_camera = _dot((lever - tilt * lever[::-1])[:, None], lever[:, :, None])
-    hold = misfit * hold
+    anchor, hold = priors[0], misfit * priors[1]
     held = jnp.eye(3)[..., None] * hold / (swarm.brightness + _DIM) ** 2
     a, b, c = materialise(sum(jnp.moveaxis(per_camera, 2, 0)) + held)
     adjugate = materialise(jnp.stack([jnp.cross(u, v, axis=0) for u, v in ((b, c), (c, a), (a, b))]))
@@ -137,7 +137,8 @@ def _improve(
     pull = materialise(sum(_dot(shift * gain / sigma, links.slope).swapaxes(0, 1)) + held)
     move = materialise(_dot(links.compliance, pull) / (b + _DIM))
     # Limited by how far the spots move, since depth may be far softer than the other directions.
-    travel = jnp.sqrt(_dot(move, pull) / (b + _DIM) / sum(weight * stiff.shift[0]) + 1e-12)
+    effort = jnp.maximum(_dot(move, pull - links.hold * move / (b + _DIM)), 0)
+    travel = jnp.sqrt(effort / (b + _DIM) / sum(weight * stiff.shift[0]) + 1e-12)
     move *= jnp.minimum(1, _LONGEST_STEP.position / travel)
 
     brighten = _dot(gain, level) / _dot(weight, stiff.level) * 0.8
@@ -191,7 +192,7 @@ def descend(
         empty = jax.tree.map(lambda s: jnp.zeros((len(swarm.brightness), *s.shape), s.dtype), shapes)
         return lax.fori_loop(0, chunks, lambda i, table: _store(table, i, function(i)), empty)
 
-    links = tabulate(lambda i: _link(*_chunk((swarm, *priors), i), frame, optics, misfit))
+    links = tabulate(lambda i: _link(_chunk(swarm, i), _chunk(priors, i), frame, optics, misfit))
 
     def explain(swarm: Unknowns) -> Array:
         def add(i: Array, canvas: Array) -> Array:

@@ -36,7 +36,7 @@ def describe(
     swarm, seen, moments = state.swarm, state.seen, state.fitted.moments
     views, brightness = np.maximum(seen.sum(0), 1), np.maximum(swarm.brightness, 1e-3)
 
-    def mean(values: np.ndarray) -> np.ndarray:
+    def mean(values: Any) -> np.ndarray:
         return (values * seen).sum(0) / views
 
     def log(values: Any, floor: float) -> Any:

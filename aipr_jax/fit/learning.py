@@ -1,4 +1,4 @@
-"""Refines what the cameras do to a particle: spot shapes, gain, their scatter, the images' shifts, and the background."""
+"""Refines what the cameras do to a particle: spot shapes, gain, their scatter, shifts, and the background."""
 
 from dataclasses import replace
 
@@ -80,7 +80,7 @@ def learn_shifts(state: State, optics: Optics) -> Optics:
     asked = (state.fitted.moments.shift[..., which] * sigma / (peak * stiff)).clip(-1, 1)
     weight = np.minimum(peak, 2) ** 2 * stiff / sigma**2 * state.seen[:, which] / max(state.misfit, 1e-6)
     miss = (state.swarm.slip[..., which] + _SHIFT_BOOST * asked).T + optics.shift
-    shift = camera_shifts(state.fitted.links.slope[..., which].T.mT, weight.T[..., None] * np.eye(2), miss)
+    shift = camera_shifts(np.asarray(state.fitted.links.slope)[..., which].T.mT, weight.T[..., None] * np.eye(2), miss)
     return optics._replace(shift=np.float32(shift * (abs(shift).max() > _STILL)))
 
 

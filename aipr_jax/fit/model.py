@@ -103,7 +103,7 @@ class Frame:
 def volume_terms(position: Any, box: Any) -> list[Any]:
     """The quadratic terms of (3, n) positions, scaled to −1..1 over the box."""
     scaled = ((2 * position - box.sum(1)[:, None]) / (box[:, 1:] - box[:, :1])).clip(-1, 1)
-    return monomials(*scaled, VOLUME_TERMS)
+    return monomials(scaled[0], scaled[1], scaled[2], VOLUME_TERMS)
 
 
 def image_terms(pixel: Any, image_shape: tuple[int, ...]) -> list[Any]:

@@ -157,7 +157,7 @@ def take_frame(above: Array, saturated: np.ndarray, rig: FitRig) -> tuple[FitRig
     (number, _), (_, ppp) = (
         count_spots(signal, levels.noise / levels.peak, mask, spots.sigma, spots.peak) for mask in (near, lit)
     )
-    signal, visible, usable, saturated, lit = _canvases(signal, (usable, saturated, lit), spots, window)
+    signal, visible, usable, clipped, lit = _canvases(signal, (usable, saturated, lit), spots, window)
     rig = replace(rig, spots=jax.device_get(spots._replace(number=number, ppp=ppp)))
     # The less noise there is to amplify, the harder the residual can be sharpened.
     noise = rig.noise.mean()
@@ -165,7 +165,7 @@ def take_frame(above: Array, saturated: np.ndarray, rig: FitRig) -> tuple[FitRig
     sharpening = jnp.float32(np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95))
     return (
         rig,
-        Frame(signal, usable, saturated, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, window, False),
+        Frame(signal, usable, clipped, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, window, False),
         lit,
     )
 

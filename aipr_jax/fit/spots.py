@@ -55,6 +55,7 @@ def _patches(spots: Spots) -> Array:
 
 def draw(canvas: Array, spots: Spots, peak: Array) -> Array:
     """Adds the spots, with (n,) peaks, to a (cameras × rows, columns) canvas."""
+    factors: tuple[Array, ...]
     if spots.tilt is None:
         factors = materialise(spots.profile[1] * peak)[:, None], spots.profile[0][None]
     else:
@@ -76,7 +77,8 @@ def _draw_in_turn(canvas: Array, corner: Array, factors: tuple[Array, ...]) -> A
 
         def add(i: Array, canvas: Array, top: int = top) -> Array:
             def take(array: Array, first: int, count: int) -> Array:
-                start, sizes = (first, *[0] * (array.ndim - 2), i), (count, *array.shape[1:-1], 1)
+                start: list[Array | int] = [first, *[0] * (array.ndim - 2), i]
+                sizes = count, *array.shape[1:-1], 1
                 return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False)[..., 0]
 
             at = take(corner, 1, 1)[0] + top, take(corner, 0, 1)[0]

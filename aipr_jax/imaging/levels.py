@@ -80,11 +80,16 @@ def _typical(heights: np.ndarray) -> float:
     return median(heights, np.sqrt(heights))
 
 
-def measure_peaks(signal: Array, noise: np.ndarray, region: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`Levels.peak` and the number of spots, from counts above the background, within a mask of their shape."""
-    spots = np.asarray(spot_mask(signal, noise)) & region
-    heights = [values[mask] for values, mask in zip(np.asarray(signal), spots, strict=True)]
-    return np.array([_typical(own) for own in heights], np.float32), np.array([len(own) for own in heights])
+def measure_peaks(signal: Array, noise: np.ndarray, region: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """From counts above the background, within a mask of their shape: `Levels.peak`, and each camera's spots.
+
+    Those are (n, 3): column, row and height.
+    """
+    spots = []
+    for image, mask, wanted in zip(np.asarray(signal), np.asarray(spot_mask(signal, noise)), region, strict=True):
+        row, column = np.divmod(np.flatnonzero(mask & wanted), image.shape[1])
+        spots.append(np.c_[column, row, image[row, column]])
+    return np.array([_typical(own[:, 2]) for own in spots], np.float32), spots
 
 
 def measure_noises(images: np.ndarray, valid: np.ndarray, samples: int = 20_000) -> np.ndarray:

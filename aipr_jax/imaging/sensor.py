@@ -70,7 +70,7 @@ def _camera(frames: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarr
         level = np.reshape([frames[:, *own][:, valid[own]].mean() for own in colours], (2, 2))
         gain = contrast.max() / contrast
         offset = level.max() - gain * level
-    skew = np.mean([_skew(own) for own in details])
+    skew = float(np.mean([_skew(own) for own in details]))
     if len(frames) > 2:  # what moves is particles for certain, where a reflection may outshine them
         moving = frames - frames.mean(0)
         in_time = _skew(np.concatenate([_detail(frame, valid) for frame in moving]))

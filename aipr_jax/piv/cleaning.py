@@ -27,7 +27,12 @@ class CleanFrame(NamedTuple):
     above: Array  # counts of the particles' light, noise and all
     saturated: np.ndarray
     levels: Levels  # the recording's, unless this frame's plainly differ
-    spots: np.ndarray  # (cameras,) how many stand clear of the noise
+    tops: list[np.ndarray]  # per camera, (n, 3) column, row and counts of the spots that stand clear of the noise
+
+    @property
+    def spots(self) -> np.ndarray:
+        """(cameras,) their number."""
+        return np.array([len(own) for own in self.tops])
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Cleaner:
         noise = _unless_like(measure_noises(counts, self.valid, _QUICK_SAMPLES), usual.noise)
         above = self.above(counts, noise)
         peak, spots = measure_peaks(above, noise, self.region)
-        peak = _unless_like(peak, usual.peak) if spots.min() >= _FEWEST_SPOTS else usual.peak
+        peak = _unless_like(peak, usual.peak) if min(map(len, spots)) >= _FEWEST_SPOTS else usual.peak
         return CleanFrame(above, counts >= usual.ceiling[:, None, None], Levels(noise, peak, usual.ceiling), spots)
 
 
@@ -85,7 +90,7 @@ def _with_levels(cleaner: Cleaner, probes: Sequence[np.ndarray], noises: np.ndar
         above = cleaner.above(counts, noise)
         peak, spots = measure_peaks(above, noise, cleaner.region)
         if peak.all():
-            measured.append((spots.min(), Levels(noise, peak, measure_ceilings(counts, above, cleaner.valid))))
+            measured.append((min(map(len, spots)), Levels(noise, peak, measure_ceilings(counts, above, cleaner.valid))))
         else:
             blank = int(peak.argmin())
     if not measured:
@@ -93,7 +98,8 @@ def _with_levels(cleaner: Cleaner, probes: Sequence[np.ndarray], noises: np.ndar
     most = max(spots for spots, _ in measured)
     noise, peak, ceiling = np.swapaxes([levels for spots, levels in measured if spots > most / 10], 0, 1)
     lower_median = (len(noise) - 1) // 2  # of two kinds of frame, one at least then has the usual levels
-    return replace(cleaner, levels=Levels(*np.sort([noise, peak], 1)[:, lower_median], _highest_finite(ceiling)))
+    noise, peak = np.sort([noise, peak], 1)[:, lower_median]
+    return replace(cleaner, levels=Levels(noise, peak, _highest_finite(ceiling)))
 
 
 def _highest_finite(ceilings: np.ndarray) -> np.ndarray:
@@ -111,7 +117,8 @@ def make_cleaner(frames: Sequence[np.ndarray], valid: np.ndarray, region: np.nda
     cleaner = Cleaner(valid, region & valid, sensor, Levels(noises[0], noises[0], noises[0]), hot_pixels=False)
     above = cleaner.above(probes[0], noises[0])
     before, after = (
-        measure_peaks(own, 6 * noises[0], valid)[1] for own in (above, without_hot_pixels(above, noises[0]))
+        np.array([len(tops) for tops in measure_peaks(own, 6 * noises[0], valid)[1]])
+        for own in (above, without_hot_pixels(above, noises[0]))
     )
     undersampled = (after < _UNDERSAMPLED * before - _FEWEST_SPOTS).all()
     return _with_levels(replace(cleaner, hot_pixels=not undersampled), probes, noises)

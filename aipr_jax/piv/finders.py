@@ -1,4 +1,4 @@
-"""The two ways in which `fit` finds particles: by matching blobs that stand apart, and by fitting spots that overlap."""
+"""The two ways in which `fit` finds particles: matching blobs that stand apart, and fitting spots that overlap."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -127,7 +127,8 @@ def blob_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> tuple[Rig
     """The rig for matching, and the grid of about one voxel a pixel whose indices are its coordinates."""
     lit = grid.widened(survey.margins(1.0))
     pixel = lit.voxel_size / pixels_per_voxel(cameras, lit)
-    space = Grid.from_bounds(*(lit.bounds + np.array([-_ROOM, _ROOM]) * pixel), pixel)
+    x, y, z = lit.bounds + np.array([-_ROOM, _ROOM]) * pixel
+    space = Grid.from_bounds(x, y, z, pixel)
     region = survey.valid & looks_at_volume(cameras, space, survey.valid.shape)
     return Rig([camera.in_voxels(space) for camera in cameras], Grid(space.shape, (0.0, 0.0, 0.0)), region), space
 

@@ -76,7 +76,7 @@ def fit_method(
     def moved(frame: CleanFrame, shifts: np.ndarray, showings: Sequence[Showing]) -> Found | None:
         """With a camera moved as the others place it, which pairs of cameras cannot see along their lines."""
         off = [j for j, own in enumerate(showings) if own.is_clear and np.linalg.norm(own.offset - shifts[j]) > _MOVED]
-        j = max(off, key=lambda j: showings[j].count, default=None)
+        j = max(off, key=lambda j: showings[j].shown, default=None)
         return None if j is None else finder(frame, np.eye(len(cameras))[:, j, None] * showings[j].offset)
 
     def other_way(frame: CleanFrame, shifts: np.ndarray) -> Found | None:

@@ -90,7 +90,8 @@ def _drawn(
     variance = np.maximum(blobs.area[dimmer] - 1.1 * _SMOOTHING**2, 0.25)
     peak, sigma = blobs.height[dimmer] * (1 + _SMOOTHING**2 / variance), np.sqrt(variance)[:, None].repeat(2, 1)
     middle = (pixels[first] + pixels[second[once]]) / 2
-    return np.float32([draw_spots(own, peak, sigma.clip(max=4), (shape[0], shape[1])) for own in middle.swapaxes(0, 1)])
+    images = [draw_spots(own, peak, sigma.clip(max=4), (shape[0], shape[1])) for own in middle.swapaxes(0, 1)]
+    return np.array(images, np.float32)
 
 
 def find_fixed_light(

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from aipr_jax.calibration.agreement import clear_spots, measure_agreement, shifts_from_pairs
+from aipr_jax.calibration.agreement import BRIGHT, measure_agreement, shifts_from_pairs
 from aipr_jax.errors import InputError, ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, pixels_per_voxel
-from aipr_jax.imaging.levels import clean_signal
 from aipr_jax.piv.capacity import check_memory
 from aipr_jax.piv.cleaning import CleanFrame
 from aipr_jax.piv.fit_method import fit_method
@@ -25,13 +27,19 @@ _SPOTS_PER_PARTNER = 120  # that the look needs, for each spot that a line of si
 _SPOTS = 256, 2048  # fewest and most
 
 
+@jax.jit
+def _capped(above: Array, peak: Array) -> list[Array]:
+    return list(jnp.minimum(above / peak[:, None, None], 2))
+
+
 def measure_shifts(frame: CleanFrame, cameras: Sequence[Camera], grid: Grid, survey: Survey) -> np.ndarray:
     """(cameras, 2) pixels by which a frame's images lie off the calibration, to about a tenth; zero if by little."""
     lit = grid.widened(survey.lit_depth)
     depth = lit.counts[depth_axes(cameras, lit.bounds.mean(1))].max() * pixels_per_voxel(cameras, lit)
     most = int(np.clip(_SPOTS_PER_PARTNER * survey.spots.ppp.mean() * depth, *_SPOTS))
-    details, spots = clear_spots(clean_signal(frame.above, frame.levels), frame.levels, survey.cleaner.region)
-    shifts = shifts_from_pairs(measure_agreement(details, spots, cameras, lit, most), cameras, lit)
+    spots = [own[own[:, 2] > BRIGHT * peak, :2] for own, peak in zip(frame.tops, frame.levels.peak, strict=True)]
+    pairs = measure_agreement(_capped(frame.above, frame.levels.peak), spots, cameras, lit, most)
+    shifts = shifts_from_pairs(pairs, cameras, lit)
     return shifts * (np.linalg.norm(shifts, axis=1).max() > _STILL)
 
 

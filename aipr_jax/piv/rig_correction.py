@@ -13,7 +13,7 @@ from aipr_jax.errors import InputError, OutOfStepError, ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.epipolar import Spots
 from aipr_jax.imaging.seeding import APART, Seeding, measure_seeding
-from aipr_jax.piv.cleaning import Cleaner, make_cleaner, without_fixed_light
+from aipr_jax.piv.cleaning import Cleaner, make_cleaner, spread_over, without_fixed_light
 from aipr_jax.piv.finders import blob_rig, views_of
 from aipr_jax.piv.recording import Experiment
 from aipr_jax.piv.survey import looks_at_volume, survey_rig
@@ -109,10 +109,11 @@ def _attempt(experiment: Experiment, selected: range, cleaner: Cleaner, sample: 
         first, *others = spots[judging[0]]
         halves = [[np.delete(first, np.s_[::4], 0), *others]], [[first[::4], *others]]
     spots_of, middle = spot_reader(experiment, cleaner, seeding), list(spots)[len(spots) // 2]
-    check_synchrony(middle, spots_of, cameras, grid)
+    for place in spread_over(len(selected), 3):
+        check_synchrony(selected[place], spots_of, cameras, grid)
     rematch = _rematch(experiment, sample, fitting) if fitting and seeding.contact < APART else None
     try:
-        result = self_calibrate(cameras, grid, *halves, rematch)
+        result = self_calibrate(cameras, grid, halves[0], halves[1], rematch)
     except ReconstructionError:
         _check_each_left_out(cameras, experiment, halves, middle, spots_of)
         raise
@@ -125,9 +126,9 @@ def _check_each_left_out(
 ) -> None:
     """After a failure: corrects the others without each camera in turn, to see if that one is out of step."""
     for j in range(len(cameras) * (len(cameras) > 2)):
-        without = [[[*spots[:j], *spots[j + 1 :]] for spots in half] for half in halves]
+        fitting, judging = [[[*spots[:j], *spots[j + 1 :]] for spots in half] for half in halves]
         try:
-            others = self_calibrate([*cameras[:j], *cameras[j + 1 :]], experiment.grid, *without).cameras
+            others = self_calibrate([*cameras[:j], *cameras[j + 1 :]], experiment.grid, fitting, judging).cameras
         except ReconstructionError:
             continue
         check_synchrony(index, spots_of, [*others[:j], cameras[j], *others[j:]], experiment.grid)

@@ -159,16 +159,16 @@ def check_agreement(pairs: Sequence[PairAgreement]) -> None:
     lost = [pair for pair in pairs if pair.missing]
     if np.linalg.norm([pair.missing for pair in lost]) > 9:
         raise ReconstructionError(
-            f"the cameras disagree: {_name(lost, pairs)} show no particles in common within {REACH} pixels. Check that each "
-            "camera has its own images and calibration, from the same instant, and that the volume holds the "
-            "particles; then try `aipr selfcal`"
+            f"the cameras disagree: {_name(lost, pairs)} show no particles in common within {REACH} pixels. "
+            "Check that each camera has its own images and calibration, from the same instant, and that the volume "
+            "holds the particles; then try `aipr selfcal`"
         )
     offsets = {pair: abs(pair.offset) for pair in pairs if pair.offset is not None}
     worst = max(offsets.values(), default=0)
     if apart := [pair for pair, offset in offsets.items() if offset > _TOLERATED_OFFSET]:
         raise ReconstructionError(
-            f"the cameras disagree: {_name(apart, pairs)} see the same particles up to {worst:.1f} pixels apart, where a "
-            "reconstruction needs a few tenths. Correct the calibration on these images with `aipr selfcal`"
+            f"the cameras disagree: {_name(apart, pairs)} see the same particles up to {worst:.1f} pixels apart, "
+            "where a reconstruction needs a few tenths. Correct the calibration on these images with `aipr selfcal`"
         )
     if worst > _TOLERATED_OFFSET / 2:
         log.warning("the cameras are up to %.1f pixels apart: after `aipr selfcal`, fewer particles are lost", worst)

@@ -42,11 +42,11 @@ def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> S
 
 def _suits_better(other: Showing, own: Showing, shaking: float) -> bool:
     """In a smooth flow a frame of another instant looks like a moved camera, and only the offset gives it away."""
-    if other.count > _MORE * own.count + 2 * np.sqrt(max(other.count, 0)):
+    if other.shown > _MORE * own.shown + 2 * np.sqrt(max(other.shown, 0)):
         return other.is_clear
     off, other_off = np.linalg.norm(own.offset), np.linalg.norm(other.offset)
     return bool(
-        other.is_clear and other.count > 0.9 * own.count and max(other_off, shaking, _NEARER * MOVED) < _NEARER * off
+        other.is_clear and other.shown > 0.9 * own.shown and max(other_off, shaking, _NEARER * MOVED) < _NEARER * off
     )
 
 
@@ -77,7 +77,7 @@ def check_synchrony(
             if spots_of(theirs) and (shown := spots_of(its)):
                 other = showing(cameras[j], shown[j], points(theirs, j))
                 if _suits_better(other, own[j], shaking):
-                    found.append((other.count / (1 + np.linalg.norm(other.offset)), j, theirs, its))
+                    found.append((other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, its))
     if found:
         _, j, theirs, its = max(found)
         lag = its - theirs

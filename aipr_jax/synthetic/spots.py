@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import erf
 
-_FINE = np.array([-1, 0, 1]) / 3  # places within a pixel at which a turned spot is sampled
+_FINE = np.array([-1, 0, 1], np.float32) / 3  # places within a pixel at which a turned spot is sampled
 
 
 def draw_spots(pixels: np.ndarray, peak: np.ndarray, sigma: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
@@ -33,14 +33,14 @@ def draw_turned_spots(
     near = ((pixels > -reach) & (pixels < np.array(shape[::-1]) + reach - 1)).all(1)
     pixels, peak, sigma = pixels[near], peak[near], sigma[near]
     at = np.rint(pixels).astype(int)[..., None] + np.arange(-reach, reach + 1)
-    x, y = np.moveaxis(np.float32(at - pixels[..., None]), 1, 0)
-    sharp = np.float32(np.sqrt(sigma**2 - _FINE.var()))
-    cos, sin = (np.float32(own(np.radians(degrees)) / sharp.T)[..., None, None] for own in (np.cos, np.sin))
+    x, y = np.moveaxis((at - pixels[..., None]).astype(np.float32), 1, 0)
+    sharp = np.sqrt(sigma**2 - _FINE.var())
+    cos, sin = ((own(np.radians(degrees)) / sharp.T).astype(np.float32)[..., None, None] for own in (np.cos, np.sin))
     value = (
         sum(
             np.exp(-((dx * cos[0] + dy * sin[0]) ** 2 + (dy * cos[1] - dx * sin[1]) ** 2) / 2)
-            for dx in x[:, None, :] + np.float32(_FINE)[:, None, None, None]
-            for dy in y[:, :, None] + np.float32(_FINE)[:, None, None, None]
+            for dx in x[:, None, :] + _FINE[:, None, None, None]
+            for dy in y[:, :, None] + _FINE[:, None, None, None]
         )
         * (peak * sigma.prod(1) / sharp.prod(1) / len(_FINE) ** 2)[:, None, None]
     )

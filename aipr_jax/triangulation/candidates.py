@@ -32,7 +32,7 @@ class Rig:
         """The cameras that look from well apart."""
         sight = [camera.direction(self.box.bounds.mean(1)) for camera in self.cameras]
         sines = {
-            (i, j): np.linalg.norm(np.cross(sight[i], sight[j]))
+            (i, j): float(np.linalg.norm(np.cross(sight[i], sight[j])))
             for i, j in itertools.combinations(range(len(sight)), 2)
         }
         return [pair for pair, sine in sines.items() if sine >= min(_LEAST_SINE, max(sines.values()))]

@@ -105,7 +105,7 @@ def _steadied(search: _Search, judged: _Judged, chance: np.ndarray) -> _Search:
 
 
 def match_blobs(views: Sequence[View], shifts: np.ndarray, rig: Rig, odds: Odds) -> Matches:
-    """One frame, of which every view holds two blobs or more."""
+    """One frame, whose images lie about (cameras, 2) `shifts` off. Every view must hold two blobs or more."""
     search = _search(views, shifts, rig, odds, seed=0)
     real, decoys = in_threads(lambda own: _judge(own, search, rig, odds), (search.real, search.decoys), cores())
     search = _steadied(search, real, _share_out(real, search.table)[0])
@@ -160,7 +160,7 @@ def _with_rivals_in_place(judged: _Judged, chance: np.ndarray, won: np.ndarray) 
 
 
 def learn_odds(frames: Sequence[tuple[Sequence[View], np.ndarray]], rig: Rig) -> Odds:
-    """By expectation and maximisation on some frames of a recording."""
+    """By expectation and maximisation on some frames of a recording, each as `match_blobs` takes it."""
     odds = first_odds(len(rig.cameras))
     for seed, lessons in enumerate(_LESSONS, 1):
         searches = [_search(*frame, rig, odds, seed) for frame in frames]

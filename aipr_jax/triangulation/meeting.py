@@ -30,7 +30,7 @@ def student(squares: np.ndarray, freedom: np.ndarray | int) -> np.ndarray:
 
 
 def error_terms(blobs: Blobs) -> np.ndarray:
-    """(4, n, 2, 2) parts of the covariance of a centre: calibration, noise, an uneven shape, and a neighbour's light."""
+    """(4, n, 2, 2) parts of a centre's covariance: calibration, noise, an uneven shape, and a neighbour's light."""
     shares = np.stack([blobs.contrast**-2.0, np.ones(len(blobs.height)), blobs.contact**2])
     return np.concatenate(
         [np.broadcast_to(np.eye(2), (1, *blobs.spread.shape)), shares[..., None, None] * blobs.spread]

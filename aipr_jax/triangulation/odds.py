@@ -78,7 +78,7 @@ def weigh(candidates: Candidates, meeting: Meeting, table: Table, likeness: Like
         return np.r_[values, 0][blob].sum(1)
 
     scaled = ((meeting.point - box.bounds.mean(1)) / (np.ptp(box.bounds, axis=1) / 2)).clip(-1, 1)
-    place = np.stack(monomials(*scaled.T, _PLACE_TERMS), 1)
+    place = np.stack(monomials(scaled[:, 0], scaled[:, 1], scaled[:, 2], _PLACE_TERMS), 1)
     alike = log_likeness(likeness, table.traits[blob], has, place) - total(table.log_usual)
     height = np.exp(total(np.log(table.blobs.height)) / views)
     light = np.log(np.maximum(candidates.light / height[:, None], 1e-9))[missing]
