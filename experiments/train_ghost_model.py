@@ -21,16 +21,20 @@ from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import Status
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.weights import write_weights
-from aipr_jax.piv.finders import fit_jointly, joint_rig
+from aipr_jax.piv.finders import FITTED, fit_jointly, joint_rig
 from aipr_jax.piv.survey import survey_rig
 from aipr_jax.piv.verdict import believable
-from aipr_jax.synthetic.scenes import photograph, seed_particles
+from aipr_jax.synthetic.scenes import LAB, photograph, seed_particles
 
 SHAPE = 160, 160  # of every image, so that the scenes share their compilations
 MEMBERS, WIDTH, STEPS, BATCH = 5, 48, 6000, 1024
-OVEREXPOSED = 1000  # the first seed of such scenes
+OVEREXPOSED, ORDINARY = 1000, 2000  # the first seeds of such scenes
 ROUNDS = 20  # of a fit, at most; the few scenes that want more would take most of the time
 PER_SCENE = 1500  # particles that a scene counts for, at most
+
+
+def centred(cameras: list[ap.Camera]) -> list[ap.Camera]:
+    return [camera.shifted(np.array(SHAPE) / 2 - camera.project(np.zeros(3))) for camera in cameras]
 
 
 def draw_rig(rng: np.random.Generator) -> tuple[list[ap.Camera], ap.Grid]:
@@ -40,7 +44,7 @@ def draw_rig(rng: np.random.Generator) -> tuple[list[ap.Camera], ap.Grid]:
         views = [(own + rng.normal(0, 2), rng.normal(0, 3) + 1e-3) for own in np.linspace(-tilt, tilt, count)]
     grid = ap.Grid.centred((int(rng.choice([32, 64, 128, 128, 160])), 112, 112))
     cameras, _ = ap.make_rig(grid, views, distance=4000)
-    return [camera.shifted(np.array(SHAPE) / 2 - camera.project(np.zeros(3))) for camera in cameras], grid
+    return centred(cameras), grid
 
 
 def draw_conditions(rng: np.random.Generator, cameras: int) -> ap.Conditions:
@@ -100,12 +104,27 @@ def overexposed(conditions: ap.Conditions, cameras: int, rng: np.random.Generato
     )
 
 
+def ordinary(rng: np.random.Generator) -> tuple[list[ap.Camera], ap.Grid, ap.Conditions]:
+    """The commonest rig, well calibrated, at the seeding that people use with it."""
+    grid, tilt, turn = ap.Grid.centred((int(rng.uniform(100, 150)), 112, 112)), rng.uniform(26, 35), rng.uniform(0, 90)
+    cameras, _ = ap.make_rig(grid, [(tilt + rng.normal(), turn + 90 * j + rng.normal(0, 3)) for j in range(4)], 4000)
+    conditions = replace(LAB, ppp=rng.uniform(0.09, 0.21), noise=rng.uniform(0.06, 0.16), overfill=110)
+    if (kind := rng.random()) < 0.15:
+        conditions = ap.Conditions(ppp=rng.uniform(0.1, 0.2), noise=rng.uniform(0.15, 0.35), overfill=110)
+    elif kind < 0.45:
+        laser = dict(astigmatism=0.6, halo=0.15, shot_noise=2, vibration=0.25, brightness_spread=0.5, glint=0.2)
+        conditions = replace(conditions, ppp=conditions.ppp / 2.5, dimmest=0.7, turn=turn, **laser)  # type: ignore[arg-type]
+    return centred(cameras), grid, conditions
+
+
 def fit_scene(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The evidence on each fitted particle within the volume, and whether it is a ghost."""
     rng = np.random.default_rng([2027, seed])
     cameras, grid = draw_rig(rng)
     conditions = draw_conditions(rng, len(cameras))
-    if seed >= OVEREXPOSED:
+    if seed >= ORDINARY:
+        cameras, grid, conditions = ordinary(rng)
+    elif seed >= OVEREXPOSED:
         conditions = overexposed(conditions, len(cameras), rng)
     elif rng.random() < 0.25:
         conditions = replace(conditions, ceiling=max(conditions.background, 0) * 1.3 + np.exp(rng.uniform(4.8, 7)))
@@ -160,7 +179,7 @@ def score(weights: dict[str, np.ndarray], scenes: list[tuple[np.ndarray, np.ndar
     rows = []
     for evidence, ghost in scenes:
         chance = ghost_chances(weights, evidence)
-        if (kept := believable(chance)).sum() >= max(100, 0.3 * len(kept)):
+        if (kept := believable(chance, FITTED)).sum() >= max(100, 0.3 * len(kept)):
             rows.append((chance[kept].mean(), ghost[kept].mean()))
     stated, true = np.transpose(rows)
     return (

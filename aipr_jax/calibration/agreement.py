@@ -29,6 +29,7 @@ REACH = 8  # pixels searched on either side of a line
 _MOST_SPOTS = 3 * CHUNK
 _LINES = 256  # that are summed at once
 BRIGHT = 0.3  # typical peaks
+_SURE = 2.5  # standard errors
 _CLEAR = 4.5  # standard errors
 
 
@@ -37,6 +38,12 @@ class PairAgreement:
     cameras: tuple[int, int]
     offset: float | None  # pixels by which the partners miss the lines; None if no partners were found
     missing: float  # standard errors by which partners should have shown, where they plainly do not; else 0
+    error: float = 0.0  # pixels, the standard error of `offset`
+
+    @property
+    def apart(self) -> float:
+        """Pixels by which the cameras disagree beyond doubt."""
+        return max(abs(self.offset or 0) - _SURE * self.error, 0)
 
 
 @jax.jit
@@ -112,7 +119,10 @@ def shifts_from_pairs(pairs: Sequence[PairAgreement], cameras: Sequence[Camera],
     centre, count = grid.bounds.mean(1), len(cameras)
     slopes = np.stack([camera.jacobian(centre) for camera in cameras])
     known = [pair for pair in pairs if pair.offset is not None]
-    design, offsets = np.zeros((len(known), count, 2)), np.array([pair.offset for pair in known], float)
+    design, offsets = (
+        np.zeros((len(known), count, 2)),
+        np.array([pair.offset if pair.apart else 0 for pair in known], float),
+    )
     for row, (i, j) in zip(design, (pair.cameras for pair in known), strict=True):
         along = slopes[j] @ cameras[i].direction(centre)
         row[j] = np.array([-along[1], along[0]]) / max(np.linalg.norm(along), 1e-12)
@@ -120,7 +130,9 @@ def shifts_from_pairs(pairs: Sequence[PairAgreement], cameras: Sequence[Camera],
     rows, lengths = design.reshape(len(known), 2 * count), np.ones(count)
     for _ in range(30):  # reweighting makes the sum of the shifts' lengths least
         spread = rows * lengths.repeat(2)
-        shifts = (spread.T @ np.linalg.solve(spread @ rows.T + 0.01 * np.eye(len(known)), offsets)).reshape(count, 2)
+        shifts = (
+            spread.T @ np.linalg.solve(spread @ rows.T + np.diag([0.01 + pair.error**2 for pair in known]), offsets)
+        ).reshape(count, 2)
         lengths = np.linalg.norm(shifts, axis=1) + 1e-3
     return fewest_moved(shifts, slopes)
 
@@ -135,7 +147,14 @@ def _judge(cameras: tuple[int, int], sums: np.ndarray, heights: np.ndarray) -> P
     best = int(profile[1:-1].argmax()) + 1
     before, peak, after = profile[best - 1 : best + 2]
     if peak > max(_CLEAR, before, after):
-        return PairAgreement(cameras, float(best - REACH + vertex(before, peak, after)), 0.0)
+        # Streaks that cross the lines make a wide, flat top, whose middle says more than its highest point.
+        cap, places = (
+            np.maximum(profile - peak / 2, 0) * (abs(np.arange(len(profile)) - best) <= 6),
+            np.arange(-REACH, REACH + 1),
+        )
+        offset = cap @ places / cap.sum() if (cap > 0).sum() > 3 else places[best] + vertex(before, peak, after)
+        pulls = ((places - offset) * ((cap > 0) | (abs(places - offset) < 1.5))) @ sums / error
+        return PairAgreement(cameras, float(offset), 0.0, float(pulls.std() / np.sqrt(len(pulls)) / (2 * cap.sum())))
     expected = float(np.median(heights) / error)  # a partner adds about its own height
     return PairAgreement(cameras, None, expected if expected > _CLEAR and peak < 0.4 * expected else 0.0)
 

@@ -22,6 +22,8 @@ _ASIDE = 6.0  # pixels by which a decoy lies beside a line of sight
 _NEIGHBOURS = 60  # spots that show what is usual around one
 _RARE = 0.1  # share of the decoys around that may do as well as a particle
 _LONGEST, _TOUCHING = 3.0, 0.7  # a particle at rest is no streak, and no part of a ridge
+_CLEAR = 3.0  # standard errors
+_NEARLY_ALL = 0.7
 _PROMINENT = 0.3  # of their height, by which such spots rise above their saddles, as the grain of a reflection does not
 _MOSTLY = 0.35  # share of the spots around that have partners, from which all are taken for particles
 
@@ -95,4 +97,9 @@ def at_rest(
     unusual = best > np.maximum(level, np.quantile(by_chance[around], 1 - _RARE, axis=1))
     among_others = maybe[around[:, : _NEIGHBOURS // 4]].any(1) & (best > level / 2)
     compact = blobs.length < _LONGEST * blobs.width  # bands of glare can cross, too
-    return compact & (among_others | (unusual & (blobs.contact < _TOUCHING))), grid.to_world(points.T)
+    among_others |= among_others.mean() > _NEARLY_ALL  # the rest are then more likely particles that were missed
+    rests = compact & (among_others | (unusual & (blobs.contact < _TOUCHING)))
+    # In a still fluid, spots merge into any shape. Each spot counts once here, as its own nearest neighbour.
+    if excess[:, 0].sum() > max(_MOSTLY * expected[:, 0].sum(), _CLEAR * np.linalg.norm(excess[:, 0])):
+        rests |= (best > level / 2) | ((best > level / 2).mean() > _NEARLY_ALL)
+    return rests, grid.to_world(points.T)

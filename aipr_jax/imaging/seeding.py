@@ -32,7 +32,7 @@ class Seeding(NamedTuple):
     @property
     def smoothing(self) -> float:
         """The sigma in pixels that suits blobs which are sharpened and matched."""
-        return max(0.92, 0.5 * float(self.spots.sigma.mean()))
+        return max(0.74 + 0.18 * self.haze, 0.5 * float(self.spots.sigma.mean()))
 
     @property
     def haze(self) -> float:

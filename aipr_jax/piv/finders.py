@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.resources import as_file, files
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from aipr_jax.calibration.agreement import REACH
 from aipr_jax.fit.ghosts import ghost_chances
 from aipr_jax.fit.rig import FitRig, make_fit_rig, take_frame
 from aipr_jax.fit.schedule import Limits
@@ -22,17 +23,27 @@ from aipr_jax.imaging.seeding import APART, CERTAIN, bin_images, bin_levels, bin
 from aipr_jax.imaging.spot_statistics import measure_spots
 from aipr_jax.io.weights import read_weights
 from aipr_jax.piv.cleaning import CleanFrame
-from aipr_jax.piv.survey import Survey, looks_at_volume
+from aipr_jax.piv.survey import Survey, looks_at_volume, worst_offset
 from aipr_jax.triangulation.candidates import Rig
 from aipr_jax.triangulation.matcher import learn_odds, match_blobs
 
 GHOST_MODEL = "ghosts.safetensors"
 _ENOUGH_BLOBS = 3000  # per camera, over the frames from which the odds are learned
 # No two particles share a blob, which makes them independent.
-_MATCHED = {"found_by": "blob matching", "status": "settled", "rounds": 1, "independence": 1.0}
-# Shares of what the images show. Blobs count in all cameras, also those of particles that lie outside the volume.
-_ENOUGH_FITTED, _ENOUGH_MATCHED = 0.3, 0.1
+_OF_MATCHING = {"found_by": "blob matching", "status": "settled", "rounds": 1, "independence": 1.0}
 _ROOM = 3  # pixels around the lit region, since an error may put a particle just outside
+
+
+class Standard(NamedTuple):
+    """What is asked of one way's particles."""
+
+    worst_chance: float  # of being a ghost, from which a particle is never kept
+    enough: float  # share of what the images show that must be left, for a frame to count
+
+
+# The network overrates a doubt, and the odds of a match leave out that it may be misplaced. Blobs count towards what
+# the images show even if their particles lie far outside the volume.
+FITTED, MATCHED = Standard(0.7, 0.3), Standard(0.42, 0.1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class Found:
 
     particles: Particles  # world units, outside the requested grid too, with `ghost_chance`
     support: np.ndarray  # (n,) what each is worth, such that all that the images show add up to 1
-    enough: float  # of that, which must be left for the frame to count
+    standard: Standard
     absence: np.ndarray  # (cameras,) share of the bright particles that a camera has in view, and does not show
     shifts: np.ndarray  # (cameras, 2) pixels by which the images lie off the calibration
     sigma: np.ndarray  # (cameras, 2) typical widths of the spots in pixels, along columns and rows
@@ -108,7 +119,7 @@ def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finde
         return Found(
             replace(result.particles, intensity=scale * result.particles.intensity, ghost_chance=chance),
             np.full(count, (1 - min(result.unexplained, 1)) / max(count, 1)),
-            _ENOUGH_FITTED,
+            FITTED,
             np.zeros(len(cameras)),
             binning * result.optics.shift,
             binning * result.sigma,
@@ -149,7 +160,7 @@ def _nothing(frame: CleanFrame, survey: Survey) -> Found:
     return Found(
         particles,
         none,
-        _ENOUGH_MATCHED,
+        MATCHED,
         zeros[:, 0],
         zeros,
         survey.spots.sigma.T,
@@ -157,7 +168,7 @@ def _nothing(frame: CleanFrame, survey: Survey) -> Found:
         0,
         0,
         lambda: (_images(frame),) * 2,
-        _MATCHED,
+        _OF_MATCHING,
     )
 
 
@@ -174,6 +185,8 @@ def blob_matcher(
             break
     if not lessons:
         return None
+    # Cameras that are mixed up still agree on a few particles, such as those in a plane of symmetry.
+    standard = MATCHED if worst_offset(survey.agreement) < REACH else MATCHED._replace(enough=FITTED.enough)
     odds, usual_spots = learn_odds(lessons, rig), max(spots[0], 1)
 
     def find(frame: CleanFrame, shifts: np.ndarray) -> Found:
@@ -202,15 +215,15 @@ def blob_matcher(
         return Found(
             particles,
             support,
-            _ENOUGH_MATCHED,
-            weight @ (matches.in_view & ~has) / (weight @ matches.in_view + 1e-30),
+            standard,
+            weight @ (matches.in_view & ~has) / (weight @ matches.in_view + 3 * support.max(initial=1e-30)),
             matches.shifts,
             survey.spots.sigma.T,
             matches.disparity,
             float(survey.spots.ppp.mean() * frame.spots.mean() / usual_spots),
             float(np.sqrt(worth[~matched].sum() / max(worth.sum(), 1e-30))),
             residual,
-            _MATCHED,
+            _OF_MATCHING,
         )
 
     return find

@@ -49,7 +49,7 @@ def _choose(joint: Finder, cameras: Sequence[Camera], grid: Grid, survey: Survey
             continue
         started, found = time.perf_counter(), finder(frame, shifts)
         inside = found.chance[grid.contains(found.particles.positions)]
-        worth = (1 - inside[believable(inside)]).sum() * (_JOINT_BONUS if is_joint else 1)
+        worth = (1 - inside[believable(inside, found.standard)]).sum() * (_JOINT_BONUS if is_joint else 1)
         trials.append(((is_sound(found), worth), _Trial(finder, frame, found, time.perf_counter() - started)))
         explained = left_share(found) > _EXPLAINED[0] and found.unexplained < _EXPLAINED[1]
         if explained if is_joint else is_sound(found) and found.disparity > _ROUGH:
@@ -117,7 +117,7 @@ def _reconstruction(
     inside = grid.contains(found.particles.positions)
     kept = np.ones(len(inside), bool)  # a doubtful frame keeps all, each with its chance
     for part in () if doubt else (inside, ~inside):
-        kept[part] = believable(found.chance[part])
+        kept[part] = believable(found.chance[part], found.standard)
     sigma = max(float(found.sigma.mean()) / pixels_per_voxel(cameras, grid), 0.5)
     touching = kept & grid.widened(np.full((3, 2), np.ceil(4 * sigma))).contains(found.particles.positions)
     volume = render_volume(found.particles[touching], grid, sigma) if settings.volume else None

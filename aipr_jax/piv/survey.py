@@ -106,7 +106,7 @@ def surroundings(grid: Grid) -> Grid:
 
 def worst_offset(pairs: Sequence[PairAgreement]) -> float:
     """Pixels between the two cameras that agree least."""
-    return max(REACH * (pair.missing > 0) if pair.offset is None else abs(pair.offset) for pair in pairs)
+    return max(REACH * (pair.missing > 0) if pair.offset is None else pair.apart for pair in pairs)
 
 
 def survey_rig(frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> Survey:
@@ -163,14 +163,13 @@ def check_agreement(pairs: Sequence[PairAgreement]) -> None:
             "Check that each camera has its own images and calibration, from the same instant, and that the volume "
             "holds the particles; then try `aipr selfcal`"
         )
-    offsets = {pair: abs(pair.offset) for pair in pairs if pair.offset is not None}
-    worst = max(offsets.values(), default=0)
-    if apart := [pair for pair, offset in offsets.items() if offset > _TOLERATED_OFFSET]:
+    worst = max((abs(pair.offset or 0) for pair in pairs if pair.apart), default=0)
+    if apart := [pair for pair in pairs if pair.apart > _TOLERATED_OFFSET]:
         raise ReconstructionError(
             f"the cameras disagree: {_name(apart, pairs)} see the same particles up to {worst:.1f} pixels apart, "
             "where a reconstruction needs a few tenths. Correct the calibration on these images with `aipr selfcal`"
         )
-    if worst > _TOLERATED_OFFSET / 2:
+    if max(pair.apart for pair in pairs) > _TOLERATED_OFFSET / 2:
         log.warning("the cameras are up to %.1f pixels apart: after `aipr selfcal`, fewer particles are lost", worst)
 
 

@@ -5,53 +5,44 @@ from collections.abc import Sequence
 import numpy as np
 
 from aipr_jax.calibration.one_camera import REACH, Showing
-from aipr_jax.piv.finders import Found
+from aipr_jax.piv.finders import Found, Standard
 from aipr_jax.piv.survey import Survey
 
 _AIM = 0.035  # share of ghosts among the particles that are kept; 0.05 is promised, and the estimate has its errors
-_LIKELY = 0.5  # chance of being a ghost, from which a particle is never kept
 _ABSENT = 0.7  # share of the particles that a camera may fail to show
 _SUSPECT_OFFSET = 0.4  # pixels between cameras, from which a failure is put down to them
 _CROWDED = 0.08  # particles per pixel, scaled to four cameras and a sigma of 0.75, from which seeding may be the cause
 _FAINT = 6.0  # a typical particle's peak over the noise, below which the noise may be the cause
 
 
-def believable(chance: np.ndarray) -> np.ndarray:
+def believable(chance: np.ndarray, standard: Standard) -> np.ndarray:
     """(n,) from each particle's chance of being a ghost: the most that can be kept, with few ghosts among them."""
     order, kept = np.argsort(chance, kind="stable"), np.zeros(len(chance), bool)
-    kept[order] = (np.cumsum(chance[order]) <= _AIM * np.arange(1, len(chance) + 1)) & (chance[order] < _LIKELY)
+    kept[order] = (np.cumsum(chance[order]) <= _AIM * np.arange(1, len(chance) + 1)) & (
+        chance[order] < standard.worst_chance
+    )
     return kept
 
 
 def left_share(found: Found) -> float:
     """How much of what the images show is in believable particles."""
-    return float(found.support[believable(found.chance)].sum())
+    return float(found.support[believable(found.chance, found.standard)].sum())
 
 
 def is_sound(found: Found) -> bool:
-    return left_share(found) >= found.enough and found.absence.max() < _ABSENT
-
-
-def odd_camera(showings: Sequence[Showing]) -> int | None:
-    """The camera that does not show what the others agree on, if just one is at fault.
-
-    The others then agree on many particles, but each of them is tested on points that the odd one helped to make.
-    """
-    clear = [own.is_clear for own in showings]
-    return clear.index(False) if len(clear) > 3 and clear.count(False) == 1 else None
+    return left_share(found) >= found.standard.enough and found.absence.max() < _ABSENT
 
 
 def cause(found: Found, showings: Sequence[Showing], survey: Survey, contrast: float) -> str:
     """Of a frame that is not sound. `showings` test each camera against the others; `contrast` is peak over noise."""
     symptom = f"only {left_share(found):.0%} of what the images show is in particles that can be told from ghosts"
     same_instant = "Check that its images and calibration are its own, and from the same instant as the others'"
-    odd = int(found.absence.argmax()) if found.absence.max() >= _ABSENT else odd_camera(showings)
-    if odd is not None:
+    if found.absence.max() >= _ABSENT:
         return (
-            f"the cameras disagree: camera {odd + 1} does not show the particles that the others agree on, within "
+            f"the cameras disagree: camera {found.absence.argmax() + 1} does not show the particles that the others agree on, within "
             f"{REACH:.0f} pixels. {same_instant}"
         )
-    offset = max((abs(pair.offset) for pair in survey.agreement if pair.offset is not None), default=0)
+    offset = max(pair.apart for pair in survey.agreement)
     load = found.ppp * max(found.sigma.mean() / 0.75, 1) ** 2 * 3 / (len(found.shifts) - 1)
     if offset > _SUSPECT_OFFSET:
         return (

@@ -8,6 +8,7 @@ from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.shifts import camera_shifts
 from aipr_jax.imaging.blobs import find_blobs
 from aipr_jax.imaging.levels import measure_noise
+from aipr_jax.piv.finders import FITTED
 from aipr_jax.piv.verdict import believable
 from aipr_jax.synthetic.spots import draw_turned_spots
 from aipr_jax.triangulation.assignment import share_out, winners
@@ -59,5 +60,5 @@ def test_pieces_are_told_from_neighbours():
 @pytest.mark.parametrize("seed", range(5))
 def test_what_is_believed_holds_few_ghosts_and_nothing_likelier_is_dropped(seed):
     chance = np.random.default_rng(seed).beta(0.2, 0.3 + seed, 500)
-    kept = believable(chance)
-    assert 0 < chance[kept].mean() < 0.05 and chance[kept].max() < min(0.5, chance[~kept].min())
+    kept = believable(chance, FITTED)
+    assert 0 < chance[kept].mean() < 0.05 and chance[kept].max() < chance[~kept].min()
