@@ -1,8 +1,8 @@
 """Trains the network that tells `fit`'s ghosts from its particles, on fits to widely varied scenes.
 
-    python experiments/train_ghost_model.py FOLDER --scenes 0:900 --out aipr_jax/weights/ghosts.safetensors
+    python experiments/train_ghost_model.py FOLDER --scenes SEEDS --out aipr_jax/weights/ghosts.safetensors
 
-A scene takes about 5 s of one core, and is kept in FOLDER, so a run resumes and several can share the work.
+docs/training.md has the shipped seeds. A scene takes about 8 s of one core, and is kept in FOLDER, so a run resumes and several can share the work.
 Every fifth scene is held out, and scored at the end. Train anew whenever the solver or `fit.ghosts.describe` changes.
 """
 
@@ -27,8 +27,9 @@ from aipr_jax.piv.verdict import believable
 from aipr_jax.synthetic.scenes import LAB, photograph, seed_particles
 
 SHAPE = 160, 160  # of every image, so that the scenes share their compilations
-MEMBERS, WIDTH, STEPS, BATCH = 5, 48, 6000, 1024
-OVEREXPOSED, ORDINARY = 1000, 2000  # the first seeds of such scenes
+MEMBERS, WIDTH, STEPS, BATCH = 8, 32, 5000, 512
+BLUR = 0.4, 0.1  # standard deviations of noise on the evidence: on a frame, and on a particle
+OVEREXPOSED, ORDINARY, NOISY = 1000, 2000, 3000  # the first seeds of such scenes
 ROUNDS = 20  # of a fit, at most; the few scenes that want more would take most of the time
 PER_SCENE = 1500  # particles that a scene counts for, at most
 
@@ -124,6 +125,9 @@ def fit_scene(seed: int) -> tuple[np.ndarray, np.ndarray]:
     conditions = draw_conditions(rng, len(cameras))
     if seed >= ORDINARY:
         cameras, grid, conditions = ordinary(rng)
+        if seed >= NOISY:
+            ppp, noise, overfill = rng.uniform(0.06, 0.2), rng.uniform(0.15, 0.42), 110 * int(rng.random() < 0.4)
+            conditions = ap.Conditions(ppp=ppp, noise=noise, overfill=overfill)
     elif seed >= OVEREXPOSED:
         conditions = overexposed(conditions, len(cameras), rng)
     elif rng.random() < 0.25:
@@ -166,11 +170,13 @@ def train(scenes: list[tuple[np.ndarray, np.ndarray]]) -> dict[str, np.ndarray]:
         return optax.apply_updates(weights, changes), state
 
     state, share = optimiser.init(weights), np.minimum(counts, PER_SCENE) ** 0.5
+    of_frame = np.mean([own.std(0) for own, _ in scenes], 0) < 1e-2 * fixed["scale"]
+    blur = np.where(of_frame, *BLUR).astype(np.float32)
     for _ in range(STEPS):
         scene = rng.choice(len(scenes), (MEMBERS, BATCH), p=share / share.sum())
         rows = (np.cumsum(counts) - counts)[scene] + rng.integers(counts[scene])
         # Blurred, the figures of a whole frame cannot serve to recognise its scene.
-        blurred = evidence[rows] + 0.15 * fixed["scale"] * rng.standard_normal((BATCH, evidence.shape[1]), np.float32)
+        blurred = evidence[rows] + blur * fixed["scale"] * rng.standard_normal((BATCH, evidence.shape[1]), np.float32)
         weights, state = step(weights, state, blurred, ghost[rows])
     return jax.device_get(weights) | fixed
 

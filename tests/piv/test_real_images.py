@@ -58,14 +58,18 @@ def test_overlapping_spots_of_any_shape(rig, changes, voxels):
     assert result.report["ghost_share"] == pytest.approx(matches.ghosts, abs=0.03)
 
 
-def test_a_long_streak_is_one_particle(rig):
+def test_a_long_streak_is_one_particle():
     def spread(points):
-        return 0.05 * np.c_[16 + 12 * np.sin(points[:, 1]), 3 * np.cos(points[:, 0]), 0 * points[:, 2]]
+        return 0.05 * np.c_[16 + 12 * np.sin(points[:, 1] / 3), 3 * np.cos(points[:, 0]), 0 * points[:, 2]]
 
-    scenes = film(rig, replace(PLAIN, ppp=0.0015, sigma=1.1, exposure=1, peak=4000, ceiling=700), 5, spread)
+    grid = ap.Grid.centred((200, 300, 400), 0.05)
+    cameras, shape = ap.make_rig(grid, distance=5000)
+    scenes = film(
+        (cameras, grid, shape), replace(PLAIN, ppp=0.0008, sigma=1.1, exposure=1, peak=4000, ceiling=700), 5, spread
+    )
     reconstruct = prepare(scenes)
     matches = [score(reconstruct(scene.images).particles, scene, 2) for scene in scenes]
-    assert np.mean([own.found for own in matches]) > 0.7 and np.mean([own.ghosts for own in matches]) < 0.05
+    assert np.mean([own.found for own in matches]) > 0.85 and np.mean([own.ghosts for own in matches]) < 0.05
 
 
 def test_sparse_uneven_spots_on_a_clipped_black_level(rig):
