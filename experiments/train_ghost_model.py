@@ -2,7 +2,8 @@
 
     python experiments/train_ghost_model.py FOLDER --scenes SEEDS --out aipr_jax/weights/ghosts.safetensors
 
-docs/training.md has the shipped seeds. A scene takes about 8 s of one core, and is kept in FOLDER, so a run resumes and several can share the work.
+docs/training.md has the shipped seeds. A scene takes about 8 s of one core, and is kept in FOLDER,
+so a run resumes and several can share the work.
 Every fifth scene is held out, and scored at the end. Train anew whenever the solver or `fit.ghosts.describe` changes.
 """
 

@@ -108,10 +108,8 @@ def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finde
 
     def find(frame: CleanFrame, shifts: np.ndarray) -> Found:
         result, rig = fit_jointly(frame, shifts, usual, survey)
-        count, scale = (
-            len(result.particles),
-            np.mean(rig.levels.peak * rig.spots.peak / usual.levels.peak / usual.spots.peak),
-        )
+        count = len(result.particles)
+        scale = np.mean(rig.levels.peak * rig.spots.peak / usual.levels.peak / usual.spots.peak)
         chance = np.ones(count) if result.status == Status.HOPELESS else ghost_chances(_ghost_model(), result.evidence)
         if survey.seeding.contact < APART:  # in a crowd, no excess of close pairs could show
             lengths = np.full(count, result.sigma.max())

@@ -93,11 +93,8 @@ def _rematch(experiment: Experiment, sample: Sequence[np.ndarray], fitting: Sequ
 
 def _attempt(experiment: Experiment, selected: range, cleaner: Cleaner, sample: Sequence[np.ndarray]) -> Correction:
     frame = max(map(cleaner, sample[:: -(-len(sample) // 3)]), key=lambda own: own.spots.min())
-    seeding, cameras, grid = (
-        measure_seeding(frame.above, cleaner.valid, cleaner.region, frame.levels),
-        experiment.cameras,
-        experiment.grid,
-    )
+    seeding = measure_seeding(frame.above, cleaner.valid, cleaner.region, frame.levels)
+    cameras, grid = experiment.cameras, experiment.grid
     spots = dict(sorted(_spots(experiment, selected, cleaner, seeding), key=lambda frame: frame[0]))
     if not spots:
         raise InputError("no frame shows particles in every camera")

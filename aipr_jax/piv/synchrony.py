@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -40,14 +40,14 @@ def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> S
     return functools.lru_cache(8)(read)
 
 
-def _suits_better(other: Showing, own: Showing, shaking: float) -> bool:
+def _shows_more(other: Showing, own: Showing) -> bool:
+    return other.is_clear and other.shown > _MORE * own.shown + 2 * np.sqrt(other.shown)
+
+
+def _lies_nearer(other: Showing, own: Showing, shaking: float) -> bool:
     """In a smooth flow a frame of another instant looks like a moved camera, and only the offset gives it away."""
-    if other.shown > _MORE * own.shown + 2 * np.sqrt(max(other.shown, 0)):
-        return other.is_clear
-    off, other_off = np.linalg.norm(own.offset), np.linalg.norm(other.offset)
-    return bool(
-        other.is_clear and other.shown > 0.9 * own.shown and max(other_off, shaking, _NEARER * MOVED) < _NEARER * off
-    )
+    near = max(float(np.linalg.norm(other.offset)), shaking, _NEARER * MOVED)
+    return bool(other.is_clear and other.shown > 0.9 * own.shown and near < _NEARER * np.linalg.norm(own.offset))
 
 
 def check_synchrony(
@@ -62,27 +62,41 @@ def check_synchrony(
         grid: where the particles are.
         shaking: pixels by which the cameras move from frame to frame anyway.
     """
-    if len(cameras) < 3 or (spots := spots_of(index)) is None:
+    if len(cameras) < 3 or spots_of(index) is None:
         return
 
     @functools.cache
     def points(frame: int, j: int) -> np.ndarray:
         return agreed_by_others(cameras, spots_of(frame) or (), grid, j)
 
-    own = [showing(camera, spots[j], points(index, j)) for j, camera in enumerate(cameras)]
-    found = []
-    for j, lag in itertools.product(range(len(cameras)), _LAGS):
-        # At a recording's ends, and where a frame was dropped, only one of the two instants is on film.
-        for theirs, its in ((index, index + lag), (index - lag, index)):
-            if spots_of(theirs) and (shown := spots_of(its)):
-                other = showing(cameras[j], shown[j], points(theirs, j))
-                if _suits_better(other, own[j], shaking):
-                    found.append((other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, its))
+    @functools.cache
+    def show(j: int, theirs: int, its: int) -> Showing | None:
+        spots = spots_of(its)
+        return showing(cameras[j], spots[j], points(theirs, j)) if spots and spots_of(theirs) else None
+
+    def tests(j: int, frame: int, lag: int) -> Iterator[tuple[Showing, Showing, int]]:
+        """At a recording's ends, and where a frame was dropped, only one of the two instants is on film."""
+        for theirs in (frame - lag, frame):
+            if (own := show(j, frame, frame)) and (other := show(j, theirs, theirs + lag)):
+                yield other, own, theirs
+
+    def is_nearer(j: int, frame: int, lag: int) -> bool:
+        # In a still fluid, a camera's last two images from before a bump would pass.
+        each = (test for test in tests(j, frame, lag) if abs(lag) == 1 or test[2] != frame)
+        return any(_lies_nearer(other, own, shaking) for other, own, _ in each)
+
+    found = [
+        (other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, lag)
+        for j, lag in itertools.product(range(len(cameras)), _LAGS)
+        for other, own, theirs in tests(j, index, lag)
+        if _shows_more(other, own)
+        # A shaking camera lies nearer now and then, but hardly twice running.
+        or (is_nearer(j, index, lag) and (is_nearer(j, index - 1, lag) or is_nearer(j, index + 1, lag)))
+    ]
     if found:
-        _, j, theirs, its = max(found)
-        lag = its - theirs
+        _, j, theirs, lag = max(found)
         raise OutOfStepError(
             f"camera {j + 1} is {abs(lag)} frame{'s' * (abs(lag) > 1)} {'ahead of' if lag < 0 else 'behind'} the "
-            f"others: what they show in frame {theirs}, it shows in frame {its}. Renumber its files so that "
+            f"others: what they show in frame {theirs}, it shows in frame {theirs + lag}. Renumber its files so that "
             "frames of one number are of one instant; a calibration cannot correct this"
         )

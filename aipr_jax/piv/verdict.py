@@ -39,8 +39,8 @@ def cause(found: Found, showings: Sequence[Showing], survey: Survey, contrast: f
     same_instant = "Check that its images and calibration are its own, and from the same instant as the others'"
     if found.absence.max() >= _ABSENT:
         return (
-            f"the cameras disagree: camera {found.absence.argmax() + 1} does not show the particles that the others agree on, within "
-            f"{REACH:.0f} pixels. {same_instant}"
+            f"the cameras disagree: camera {found.absence.argmax() + 1} does not show the particles that the others "
+            f"agree on, within {REACH:.0f} pixels. {same_instant}"
         )
     offset = max(pair.apart for pair in survey.agreement)
     load = found.ppp * max(found.sigma.mean() / 0.75, 1) ** 2 * 3 / (len(found.shifts) - 1)
