@@ -89,7 +89,7 @@ def check_synchrony(
         (other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, lag)
         for j, lag in itertools.product(range(len(cameras)), _LAGS)
         for other, own, theirs in tests(j, index, lag)
-        if _shows_more(other, own)
+        if (_shows_more(other, own) and _shows_more(other, show(j, theirs, theirs) or own))
         # A shaking camera lies nearer now and then, but hardly twice running.
         or (is_nearer(j, index, lag) and (is_nearer(j, index - 1, lag) or is_nearer(j, index + 1, lag)))
     ]
