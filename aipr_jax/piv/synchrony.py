@@ -74,22 +74,26 @@ def check_synchrony(
         spots = spots_of(its)
         return showing(cameras[j], spots[j], points(theirs, j)) if spots and spots_of(theirs) else None
 
-    def tests(j: int, frame: int, lag: int) -> Iterator[tuple[Showing, Showing, int]]:
-        """At a recording's ends, and where a frame was dropped, only one of the two instants is on film."""
+    def tests(j: int, frame: int, lag: int) -> Iterator[tuple[int, Showing, list[Showing]]]:
+        """The others' frame; camera `j` at that lag from it; and without the lag, at each instant in question.
+
+        At a recording's ends, and where a frame was dropped, only one of the two tests can be made.
+        """
         for theirs in (frame - lag, frame):
-            if (own := show(j, frame, frame)) and (other := show(j, theirs, theirs + lag)):
-                yield other, own, theirs
+            own, then, other = show(j, frame, frame), show(j, theirs, theirs), show(j, theirs, theirs + lag)
+            if own and then and other:
+                yield theirs, other, [own, then]
 
     def is_nearer(j: int, frame: int, lag: int) -> bool:
         # In a still fluid, a camera's last two images from before a bump would pass.
-        each = (test for test in tests(j, frame, lag) if abs(lag) == 1 or test[2] != frame)
-        return any(_lies_nearer(other, own, shaking) for other, own, _ in each)
+        each = (test for test in tests(j, frame, lag) if abs(lag) == 1 or test[0] != frame)
+        return any(all(_lies_nearer(other, own, shaking) for own in plain) for _, other, plain in each)
 
     found = [
         (other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, lag)
         for j, lag in itertools.product(range(len(cameras)), _LAGS)
-        for other, own, theirs in tests(j, index, lag)
-        if (_shows_more(other, own) and _shows_more(other, show(j, theirs, theirs) or own))
+        for theirs, other, plain in tests(j, index, lag)
+        if all(_shows_more(other, own) for own in plain)
         # A shaking camera lies nearer now and then, but hardly twice running.
         or (is_nearer(j, index, lag) and (is_nearer(j, index - 1, lag) or is_nearer(j, index + 1, lag)))
     ]
