@@ -31,7 +31,7 @@ def test_the_wheel_runs_outside_the_checkout_and_a_second_run_compiles_nothing(t
     (wheel,) = WheelBuilder(str(Path(__file__).parents[1])).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
-    assert wheel.endswith("py3-none-any.whl") and len(list(tmp_path.glob("aipr_jax/weights/*.safetensors"))) == 2
+    assert wheel.endswith("py3-none-any.whl") and len(list(tmp_path.glob("aipr_jax/weights/*.safetensors"))) == 3
     command, plain = [sys.executable, "-c", FROM_THE_WHEEL, stored], os.environ | {"PYTHONIOENCODING": "ascii"}
     reconstruct(stored, tmp_path / "first", frames=slice(1), method="sf-mart")
     printed = subprocess.check_output(command, cwd=tmp_path, env=plain, text=True)

@@ -22,6 +22,7 @@ _ASIDE = 6.0  # pixels by which a decoy lies beside a line of sight
 _NEIGHBOURS = 60  # spots that show what is usual around one
 _RARE = 0.1  # share of the decoys around that may do as well as a particle
 _LONGEST, _TOUCHING = 3.0, 0.7  # a particle at rest is no streak, and no part of a ridge
+_PARTICLE = 0.35  # typical peaks that most particles reach, once smoothed
 _CLEAR = 3.0  # standard errors
 _NEARLY_ALL = 0.7
 _PROMINENT = 0.3  # of their height, by which such spots rise above their saddles, as the grain of a reflection does not
@@ -100,6 +101,7 @@ def at_rest(
     among_others |= among_others.mean() > _NEARLY_ALL  # the rest are then more likely particles that were missed
     rests = compact & (among_others | (unusual & (blobs.contact < _TOUCHING)))
     # In a still fluid, spots merge into any shape. Each spot counts once here, as its own nearest neighbour.
-    if excess[:, 0].sum() > max(_MOSTLY * expected[:, 0].sum(), _CLEAR * np.linalg.norm(excess[:, 0])):
+    bright = np.median(heights) > _PARTICLE
+    if bright and excess[:, 0].sum() > max(_MOSTLY * expected[:, 0].sum(), _CLEAR * np.linalg.norm(excess[:, 0])):
         rests |= (best > level / 2) | ((best > level / 2).mean() > _NEARLY_ALL)
     return rests, grid.to_world(points.T)

@@ -27,6 +27,7 @@ _PASSING = 2.0  # pixels over which passing light is averaged; slow particles, o
 _CLEAR_OF_OTHERS = 0.6  # `Blobs.contact` of a spot that shows what a particle looks like
 _SAME_SPOT = 1.5  # pixels
 _STEADY = 0.8  # of that light, which a fixed spot must reach
+_FEW_FRAMES = 8, 5.0  # below so many, a spot must be this many times steadier
 _WITNESSES = 2000  # pixels that tell how bright the fixed light is in a frame
 
 
@@ -118,7 +119,9 @@ def find_fixed_light(
         return None
     peak, rank = levels.peak[:, None, None], min(max(seen - 2, 0) // 4, len(lowest) - 1)
     steady, chance = (remove_background(own[rank], valid, levels.noise * 0.7) / peak for own in (lowest, scattered))
-    passing = np.asarray(gaussian_blur(total / seen - lowest[rank], _PASSING, 4) / peak)
+    wide, close = (gaussian_blur(total / seen - lowest[rank], sigma, 4) / peak for sigma in (_PASSING, _SMOOTHING))
+    # In a few frames, particles that move towards one camera hardly leave their place in its image.
+    passing = np.maximum(wide, close * (_FEW_FRAMES[1] if seen < _FEW_FRAMES[0] else 0))
 
     def views(images: Array) -> list[View]:
         each = zip(images, valid, levels.noise / levels.peak, strict=True)

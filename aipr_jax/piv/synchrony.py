@@ -41,7 +41,7 @@ def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> S
 
 
 def _shows_more(other: Showing, own: Showing) -> bool:
-    return other.is_clear and other.shown > _MORE * own.shown + 2 * np.sqrt(other.shown)
+    return other.is_clear and other.shown > _MORE * own.shown + 2 * np.sqrt(other.shown) + 4 * other.error
 
 
 def _lies_nearer(other: Showing, own: Showing, shaking: float) -> bool:

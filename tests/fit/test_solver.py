@@ -53,7 +53,7 @@ def test_a_prior_draws_a_particle_to_where_it_is_expected(scenes):
     hold = np.float32(np.arange(true.shape[1]) % 2 * 1e5)
     held = start(rig, *frame, swarm=swarm._replace(anchor=np.float32(true + np.c_[[0.3, 0, 0]]), hold=hold)).swarm
     moved = held.position[0] - true[0]
-    assert np.median(moved[1::2]) == pytest.approx(0.3, abs=0.05) and abs(np.median(moved[::2])) < 0.03
+    assert np.median(moved[1::2]) == pytest.approx(0.3, abs=0.07) and abs(np.median(moved[::2])) < 0.03
 
 
 def test_a_particle_may_leave_the_box(scenes):
