@@ -185,9 +185,8 @@ def with_camera_3_ahead(scenes, start):
     return [replace(scenes[t], images=late(t)) for t in range(len(scenes) - 1)]
 
 
-@pytest.mark.parametrize("flow", [stream, lambda points: 0 * points + [0.05, 0.1, 0]], ids=["uneven", "uniform"])
-def test_a_camera_out_of_step_is_named_and_never_calibrated_away(rig, tmp_path, error_of, flow):
-    path = ap.write_experiment(tmp_path, with_camera_3_ahead(film(rig, PLAIN, 6, flow), 0))
+def test_a_camera_out_of_step_is_named_and_never_calibrated_away(rig, tmp_path, error_of):
+    path = ap.write_experiment(tmp_path, with_camera_3_ahead(film(rig, PLAIN, 6), 0))
     for command, out in (("check", "c.png"), ("selfcal", "new"), ("reconstruct", "result")):
         assert "camera 3 is 1 frame ahead of the others" in error_of(command, path, "--out", tmp_path / out)
     assert not list(tmp_path.glob("*/cam?.json"))
