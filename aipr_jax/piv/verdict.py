@@ -49,7 +49,8 @@ def cause(found: Found, showings: Sequence[Showing], survey: Survey, contrast: f
             f"the cameras disagree: they see the same particles up to {offset:.1f} pixels apart, and {symptom}. "
             "Correct them with `aipr selfcal`"
         )
-    if load > _CROWDED and (found.unexplained < 0.5 or load > 2.5 * _CROWDED):
+    lost = any(pair.missing for pair in survey.agreement)
+    if not lost and load > _CROWDED and (found.unexplained < 0.5 or load > 2.5 * _CROWDED):
         return (
             f"the seeding is too dense to resolve: at about {found.ppp:.2g} particles per pixel and spots of sigma "
             f"{found.sigma.mean():.1f}, {symptom}. Seed less, thin the light sheet or add cameras; --method aipr-loop "
@@ -57,7 +58,7 @@ def cause(found: Found, showings: Sequence[Showing], survey: Survey, contrast: f
         )
     if contrast < _FAINT:
         return f"the particles are too faint: they are {contrast:.0f} times the noise, and {symptom}. Use more light"
-    if not any(own.is_clear for own in showings) and showings:
+    if lost or (showings and not any(own.is_clear for own in showings)):
         return (
             f"the cameras disagree: {symptom}. Check that the images are of one instant and that the volume holds the "
             "particles, then correct the cameras with `aipr selfcal`"
