@@ -26,8 +26,7 @@ _BY_CHANCE = 0.2  # share of the removed spots that may be such leavings
 _PASSING = 2.0  # pixels over which passing light is averaged; slow particles, or a train of them, leave less than that
 _CLEAR_OF_OTHERS = 0.6  # `Blobs.contact` of a spot that shows what a particle looks like
 _SAME_SPOT = 1.5  # pixels
-_STEADY = 0.8  # of that light, which a fixed spot must reach
-_FEW_FRAMES = 8, 5.0  # below so many, a spot must be this many times steadier
+_FEW_FRAMES = 8, 4.0  # below so many, a spot must be this many times steadier
 _WITNESSES = 2000  # pixels that tell how bright the fixed light is in a frame
 
 
@@ -145,7 +144,7 @@ def find_fixed_light(
             spared[fixed] = rests
             fixed &= ~spared
             spare[j] = view.paint(spared)
-        fixed &= blobs.height > _STEADY * passing[j, row, column]
+        fixed &= blobs.height > passing[j, row, column]
         masks.append(view.paint(_beyond_chance(blobs, fixed, decoys)))
     if not np.any(masks):
         return None
