@@ -12,6 +12,7 @@ from aipr_jax.errors import InputError, naming
 from aipr_jax.io.camera_files import read_camera_file
 from aipr_jax.io.camera_files.parts import CameraFile
 from aipr_jax.io.markers import METRES, Markers, read_markers
+from aipr_jax.piv.calibration_keys import CalibrationKeys
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,20 @@ def load_camera(
     if file.camera is None:
         log.info("%s: %s, followed to %.4f pixels", path.name, fit.model, abs(fit.residuals).max())
     return fit
+
+
+def camera_of(keys: CalibrationKeys, folder: Path, bounds: np.ndarray, unit: str, shape: tuple[int, ...]) -> MarkerFit:
+    """`load_camera` for a [[camera]] block of the experiment file in `folder`."""
+    parameters, addpar = (folder / name if name else None for name in (keys.parameters, keys.addpar))
+    return load_camera(
+        folder / keys.calibration,
+        bounds,
+        unit=unit,
+        columns=keys.columns,
+        parameters=parameters,
+        addpar=addpar,
+        image_shape=shape,
+    )
 
 
 def check_fit(fit: MarkerFit, points: np.ndarray) -> None:

@@ -9,9 +9,7 @@ from typing import Annotated, Any
 import tomli_w
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -23,22 +21,11 @@ from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.markers import METRES
 from aipr_jax.io.text import read_text
+from aipr_jax.piv.calibration_keys import CalibrationKeys
 from aipr_jax.piv.settings import Pairing
+from aipr_jax.piv.tables import BACKSLASH_HINT, PathText, Range, Table, rising
 
 FORMAT_VERSION = 1
-_BACKSLASH_HINT = "write paths with / in place of \\"
-
-
-def _rising(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    if any(low >= high for low, high in zip(values[::2], values[1::2], strict=True)):
-        raise ValueError("each range must go from lower to higher")
-    return values
-
-
-def _portable(path: str) -> str:
-    if any(character < " " for character in path):  # "cam1\frames" holds a form feed
-        raise ValueError(_BACKSLASH_HINT)
-    return path.strip().replace("\\", "/")
 
 
 def _unit(name: str) -> str:
@@ -50,21 +37,11 @@ def _dashed(name: object) -> str:
     return "-".join(re.findall("[a-z]+", str(name).lower()))
 
 
-Range = Annotated[tuple[float, float], AfterValidator(_rising)]
-Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(_rising)]
-PathText = Annotated[str, Field(min_length=1), AfterValidator(_portable)]
+Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(rising)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class CameraTable(_Table):
+class CameraTable(CalibrationKeys):
     images: PathText
-    calibration: PathText
-    columns: str | None = None
-    parameters: PathText | None = None
-    addpar: PathText | None = None
     pages: Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")] | NonNegativeInt | None = None
     crop: Rectangle | None = None
     mask: PathText | None = None
@@ -77,7 +54,7 @@ class CameraTable(_Table):
         return slice(*(int(end) if end else None for end in (self.pages or ":").split(":")))
 
 
-class VolumeTable(_Table):
+class VolumeTable(Table):
     unit: Annotated[str, Field(min_length=1), AfterValidator(_unit)]
     x: Range
     y: Range
@@ -85,12 +62,12 @@ class VolumeTable(_Table):
     voxel_size: PositiveFloat | None = None
 
 
-class TimingTable(_Table):
+class TimingTable(Table):
     dt: PositiveFloat | None = None
     pairing: Annotated[Pairing, BeforeValidator(_dashed)] | None = None
 
 
-class ExperimentFile(_Table):
+class ExperimentFile(Table):
     format_version: PositiveInt = 1
     camera: list[CameraTable] = Field(min_length=2)
     volume: VolumeTable
@@ -114,7 +91,7 @@ def read_experiment_file(path: Path) -> ExperimentFile:
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
-        hint = f"; {_BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
+        hint = f"; {BACKSLASH_HINT}" if any(word in str(error) for word in ("\\", "hex", "scape")) else ""
         raise InputError(f"{path}: not valid TOML: {error}{hint}") from error
 
 

@@ -17,9 +17,9 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.io.images import Page, read_image
 from aipr_jax.io.sequences import Timeline, find_frames, match_frames
-from aipr_jax.piv.cameras import load_camera
+from aipr_jax.piv.cameras import camera_of
 from aipr_jax.piv.cleaning import spread_over
-from aipr_jax.piv.experiment import CameraTable, ExperimentFile, VolumeTable, read_experiment_file
+from aipr_jax.piv.experiment import CameraTable, ExperimentFile, read_experiment_file
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +104,9 @@ def load_experiment(path: Experiment | Path | str) -> Experiment:
             )
     shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(file.camera)))
     masks = [_usable_pixels(path, j, table, shapes[j]) for j, table in enumerate(file.camera)]
+    bounds, unit = np.array([file.volume.x, file.volume.y, file.volume.z]), file.volume.unit
     fits = tuple(
-        _calibrate(path.parent, t, file.volume, mask.shape) for t, mask in zip(file.camera, masks, strict=True)
+        camera_of(t, path.parent, bounds, unit, mask.shape) for t, mask in zip(file.camera, masks, strict=True)
     )
     valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
     for j, mask in enumerate(masks):
@@ -119,20 +120,6 @@ def _size(shape: tuple[int, ...]) -> str:
 
 def _crop(image: np.ndarray, table: CameraTable) -> np.ndarray:
     return image[slice(*table.crop[:2]), slice(*table.crop[2:])] if table.crop else image
-
-
-def _calibrate(folder: Path, table: CameraTable, volume: VolumeTable, shape: tuple[int, ...]) -> MarkerFit:
-    parameters, addpar = (folder / name if name else None for name in (table.parameters, table.addpar))
-    bounds = np.array([volume.x, volume.y, volume.z])
-    return load_camera(
-        folder / table.calibration,
-        bounds,
-        unit=volume.unit,
-        columns=table.columns,
-        parameters=parameters,
-        addpar=addpar,
-        image_shape=shape,
-    )
 
 
 def _usual_shape(pages: list[Page]) -> tuple[int, ...]:
