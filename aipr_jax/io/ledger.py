@@ -69,6 +69,19 @@ def read_record(path: Path, items: str) -> Record:
     return record
 
 
+def _stated(value: Any) -> Any:
+    """Without the keys that say nothing, so that a record need not know the options added after it."""
+    if isinstance(value, dict):
+        return {key: _stated(own) for key, own in value.items() if own not in (None, [])}
+    return [_stated(own) for own in value] if isinstance(value, list) else value
+
+
+def differences(ours: Record, theirs: Record) -> list[str]:
+    """The names of the settings that differ."""
+    ours, theirs = _stated(ours), _stated(theirs)
+    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
 class Ledger:
     """Use it as a context manager, which saves on leaving. Its methods may be called from any thread."""
 
@@ -184,7 +197,7 @@ class Ledger:
             record = read_record(self.kind.path, self.kind.items)
         except InputError as error:
             raise OtherResultsError(f"{error}. {self._folder} holds results all the same: {_ADVICE}") from error
-        if changed := [name for name, value in self._settings.items() if value != record["settings"].get(name)]:
+        if changed := differences(self._settings, record["settings"]):
             raise OtherResultsError(f"{self._folder} holds results made with another {', '.join(changed)}: {_ADVICE}")
         done, failed = ({e["index"]: e for e in record.pop(name)} for name in (self.kind.items, "failed"))
         for name in ("format_version", "aipr_jax", "settings"):

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.atomic import replacing
-from aipr_jax.io.ledger import Record, read_record
+from aipr_jax.io.ledger import Record, differences, read_record
 from aipr_jax.io.vectors import read_field
 from aipr_jax.piv.field_plots import draw_planes, draw_series
 from aipr_jax.piv.run_record import RECORD_FILE
@@ -107,7 +107,7 @@ def write_report(out: Path | str) -> Path:
         for f in own.get("failed", [])
     ]
     failures += [f"Frame {f['index']} is doubtful, and kept: {f['doubtful']}" for f in run["frames"] if "doubtful" in f]
-    flow = flow if flow.get("pairs") and flow["settings"]["reconstruction"] == run["settings"] else None
+    flow = flow if flow.get("pairs") and not differences(flow["settings"]["reconstruction"], run["settings"]) else None
     title = escape(f"aipr_jax: {out.resolve().name}")
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

@@ -28,7 +28,7 @@ def resolved_settings(experiment: Experiment, settings: Settings) -> Record:
         model = load_model(settings.method, settings.model).checksum
     cameras = [
         {
-            **table.model_dump(),
+            **table.model_dump(exclude_defaults=True),
             "model": fit.model,
             "marker_rms_pixels": round(fit.rms, 4),
             "checksum": _digest(fit.camera.project(fit.bounds.T).round(4).tobytes(), valid.tobytes()),
