@@ -29,6 +29,7 @@ _DIM = 0.05  # brightness below which a particle moves more gently
 _FAINTEST = 1e-4  # brightness of a particle that has died; 0 marks a spare place
 _NARROWEST = 0.33  # sigma in pixels, a little above the pixel's own 0.29
 _OUTSIDE = 16.0  # pixels by which a particle may leave the box, beyond which the cameras are not to be trusted
+_OUT_OF_VIEW = -1e3  # the pixel to which a hidden spot is sent
 # Set by trial on synthetic scenes. One step's limits, in sigmas for `position`; and the bounds of the values.
 _LONGEST_STEP = Unknowns(position=0.4, brightness=None, size=0.2, glint=0.3, slip=0.2)
 _LARGEST = Unknowns(position=None, brightness=None, size=0.6, glint=1.5, slip=None)
@@ -78,6 +79,9 @@ def _link(swarm: Unknowns, priors: tuple[Array, Array], frame: Frame, optics: Op
         return _dot(jnp.moveaxis(coefficients, -1, 0)[..., None], terms)
 
     pixel, slope = materialise(jax.vmap(Camera.linearise, (0, None), (1, 2))(frame.cameras, swarm.position))
+    if frame.shadows is not None:
+        hidden = frame.shadows.hide(jnp.arange(pixel.shape[1])[:, None], swarm.position, *pixel)
+        pixel = materialise(jnp.where(hidden, _OUT_OF_VIEW, pixel))
     place = materialise(volume_terms(swarm.position, frame.box))
     sigma = jnp.exp(polynomial(optics.sigma, place))
     tilt = _within(polynomial(optics.tilt, place), MOST_TILT * frame.tilted)

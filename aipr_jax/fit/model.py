@@ -22,6 +22,7 @@ import numpy as np
 from jax import Array
 
 from aipr_jax.geometry.camera import Camera, monomials
+from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.xla import materialise
 
@@ -96,6 +97,7 @@ class Frame:
     box: Array  # (3, 2) within which particles are sought; they may leave it
     blur: Array  # sigma, in pixels, of the blur that `sharpen` takes away
     sharpening: Array
+    shadows: Shadows | None
     window: int = field(metadata={"static": True})  # pixels across a spot
     tilted: bool = field(metadata={"static": True})  # whether spots are drawn with their tilt, which takes longer
 

@@ -14,6 +14,7 @@ from aipr_jax.fit.spots import WINDOWS
 from aipr_jax.geometry.camera import Camera, stack_cameras
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_voxel
+from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels
 from aipr_jax.imaging.spot_statistics import SpotStatistics, count_spots, find_light
@@ -34,6 +35,7 @@ class FitRig:
     on_volume: np.ndarray  # the pixels by which the fit judges itself
     levels: Levels
     spots: SpotStatistics
+    shadows: Shadows | None = None  # in those coordinates
 
     @property
     def noise(self) -> np.ndarray:
@@ -163,9 +165,10 @@ def take_frame(above: Array, saturated: np.ndarray, rig: FitRig) -> tuple[FitRig
     noise = rig.noise.mean()
     blur = jnp.float32(rig.sigma * min(1.33, 0.9 + 3 * noise))
     sharpening = jnp.float32(np.clip(0.98 - (2.2 + 3 * rig.sparseness) * noise, 0.4, 0.95))
+    box = jnp.asarray(rig.box)
     return (
         rig,
-        Frame(signal, usable, clipped, visible, rig.cameras, jnp.asarray(rig.box), blur, sharpening, window, False),
+        Frame(signal, usable, clipped, visible, rig.cameras, box, blur, sharpening, rig.shadows, window, False),
         lit,
     )
 

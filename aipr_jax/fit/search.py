@@ -74,17 +74,23 @@ def follow(
     def best_in(segment: Array) -> Array:
         sample = jnp.arange(SEGMENT)[:, None]
         t = (segment * SEGMENT + sample + 0.5) * stride
+        point = near[:, None] + (far - near)[:, None] * t
 
         def value(j: int) -> Array:
             x, y = (((cubic[3][c, j] * t + cubic[2][c, j]) * t + cubic[1][c, j]) * t + cubic[0][c, j] for c in range(2))
             x, y = jnp.clip(x.astype(jnp.int32), 0, 2 * columns - 1), jnp.clip(y.astype(jnp.int32), 0, 2 * rows - 1)
             index = (((2 * (y & 1) + (x & 1)) * cameras + others[j]) * rows + (y >> 1)) * columns + (x >> 1)
             found = flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            if frame.shadows is not None:
+                hidden = frame.shadows.hide(others[j], point, x / 2 - frame.window, y / 2 - frame.window)
+                found = jnp.where(hidden, UNSEEN, found)
             return jnp.where(found > UNSEEN, found, unseen)
 
         values = [value(j) for j in range(cameras - 1)]
         lowest = functools.reduce(jnp.minimum, values, heights)
         score = jnp.where((t < 1) & (lowest > 0), (lowest + sum(values, heights) / cameras) / 2, 0)
+        if frame.shadows is not None:
+            score = jnp.where(frame.shadows.hide(own, point, *seeds), 0, score)
         # Positive floats order as their bits do, so one maximum finds both the score and its place.
         packed = materialise(lax.bitcast_convert_type(score, jnp.int32) & -SEGMENT | sample)
         return functools.reduce(jnp.maximum, list(packed))

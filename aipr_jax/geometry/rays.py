@@ -6,6 +6,7 @@ import numpy as np
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.shadows import Shadows
 
 
 def across(axis: int) -> list[int]:
@@ -54,3 +55,11 @@ def sees(camera: Camera, valid: np.ndarray, points: np.ndarray) -> np.ndarray:
     inside = ((pixel >= 0) & (pixel < valid.shape[::-1])).all(-1)
     column, row = np.where(inside[:, None], pixel, 0).astype(int).T
     return inside & valid[row, column]
+
+
+def seen_by(cameras: Sequence[Camera], valid: np.ndarray, shadows: Shadows | None, points: np.ndarray) -> np.ndarray:
+    """(cameras, n) which cameras see each of the (n, 3) points, on a valid pixel and with no solid in the way."""
+    seen = np.stack([sees(camera, mask, points) for camera, mask in zip(cameras, valid, strict=True)])
+    if shadows is not None:
+        seen &= ~np.stack([shadows.hide(j, points.T, *camera.project(points).T) for j, camera in enumerate(cameras)])
+    return seen

@@ -85,7 +85,8 @@ def joint_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> FitRig:
     binned = [own._replace(numerator=own.numerator / binning) for own in (camera.shifted(corner) for camera in cameras)]
     masks = bin_mask(cleaner.valid, binning), bin_mask(cleaner.region, binning)
     lit = grid.widened(survey.margins(1.0))
-    return make_fit_rig(binned, lit, *masks, bin_levels(cleaner.levels, binning), survey.seeding.binned)
+    rig = make_fit_rig(binned, lit, *masks, bin_levels(cleaner.levels, binning), survey.seeding.binned)
+    return replace(rig, shadows=survey.shadows and survey.shadows.in_voxels(rig.space, binning))
 
 
 def fit_jointly(
@@ -139,7 +140,8 @@ def blob_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> tuple[Rig
     x, y, z = lit.bounds + np.array([-_ROOM, _ROOM]) * pixel
     space = Grid.from_bounds(x, y, z, pixel)
     region = survey.valid & looks_at_volume(cameras, space, survey.valid.shape)
-    return Rig([camera.in_voxels(space) for camera in cameras], Grid(space.shape, (0.0, 0.0, 0.0)), region), space
+    box, shadows = Grid(space.shape, (0.0, 0.0, 0.0)), survey.shadows and survey.shadows.in_voxels(space)
+    return Rig([camera.in_voxels(space) for camera in cameras], box, region, shadows), space
 
 
 def views_of(frame: CleanFrame, rig: Rig, survey: Survey) -> list[View] | None:

@@ -50,7 +50,9 @@ def _residual_back_projection(estimate: Array, rays: Array, sweep: Sweep) -> Arr
     def add(total: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
         values, view = camera
         measured = values * view.area * view.share
-        predicted = jnp.where(view.usable, integrate(slab, view.to_voxels, sweep.layout), 0)
+        predicted = jnp.where(
+            view.usable, integrate(view.unhidden(slab, sweep.layout), view.to_voxels, sweep.layout), 0
+        )
         left = measured - predicted * measured.sum() / jnp.maximum(predicted.sum(), 1e-20)
         return (total + spread(left - 0.85 * gaussian_blur(left, 1.0, 2), view.to_rays, sweep.layout)).astype(
             total.dtype

@@ -80,7 +80,9 @@ def volume_method(cameras: Sequence[Camera], grid: Grid, survey: Survey, setting
         log.info("particles go on outside the volume: working on %s voxels (z, y, x)", working.shape)
     check_memory(working, settings.work)
     solve = _solver(settings, survey, pixels_per_voxel(cameras, grid))
-    projector = make_projector(cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens)
+    projector = make_projector(
+        cameras, working, survey.valid, lit_beyond=survey.lit_sides & widens, shadows=survey.shadows
+    )
     # MLOS goes with a particle's brightness to the power of the number of cameras.
     threshold = 0.3 ** (len(cameras) / 2 if settings.method == "mlos" else 1)
 

@@ -15,6 +15,7 @@ from aipr_jax.errors import InputError, ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, pixels_per_voxel
+from aipr_jax.geometry.solids import Solid
 from aipr_jax.piv.capacity import check_memory
 from aipr_jax.piv.cleaning import CleanFrame
 from aipr_jax.piv.fit_method import fit_method
@@ -85,11 +86,16 @@ def _as_counts(images: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 def survey_frames(
-    frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, valid: np.ndarray, settings: Settings
+    frames: Sequence[np.ndarray],
+    cameras: Sequence[Camera],
+    grid: Grid,
+    valid: np.ndarray,
+    settings: Settings,
+    solids: Sequence[Solid] = (),
 ) -> Survey:
     """Refuses a job that cannot be done, before it surveys the float32 frames."""
     check_memory(grid, settings.work)
-    return survey_rig(frames, cameras, grid, valid)
+    return survey_rig(frames, cameras, grid, valid, solids)
 
 
 def set_up(
@@ -109,7 +115,13 @@ def set_up(
 
 
 def prepare(
-    images: np.ndarray, cameras: Sequence[Camera], grid: Grid, *, valid: np.ndarray | None = None, **settings: Any
+    images: np.ndarray,
+    cameras: Sequence[Camera],
+    grid: Grid,
+    *,
+    valid: np.ndarray | None = None,
+    solids: Sequence[Solid] = (),
+    **settings: Any,
 ) -> Reconstructor:
     """Sets a method up for a rig, measuring all that it needs on one or more frames.
 
@@ -119,6 +131,7 @@ def prepare(
         cameras: two or more.
         grid: the voxels wanted.
         valid: a mask shaped like one frame, true on the pixels to use.
+        solids: bodies that hide particles from the cameras behind them.
         settings: the fields of `Settings`: method, iterations, model, volume, check_cameras, keep_doubtful.
     """
     chosen, shape = Settings(**settings), np.shape(images)
@@ -127,7 +140,7 @@ def prepare(
     shape = len(cameras), *shape[-2:]
     frames = [_as_counts(own, shape) for own in ([images] if np.ndim(images) == 3 else images)]
     valid = np.broadcast_to(True if valid is None else np.asarray(valid, bool), shape)
-    return set_up(frames, cameras, grid, survey_frames(frames, cameras, grid, valid, chosen), chosen)
+    return set_up(frames, cameras, grid, survey_frames(frames, cameras, grid, valid, chosen, solids), chosen)
 
 
 def reconstruct_images(images: np.ndarray, cameras: Sequence[Camera], grid: Grid, **options: Any) -> Reconstruction:

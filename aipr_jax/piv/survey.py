@@ -12,8 +12,10 @@ from aipr_jax.calibration.agreement import REACH, PairAgreement, clear_spots, li
 from aipr_jax.errors import InputError, ReconstructionError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.geometry.rays import depth_axes, sees
+from aipr_jax.geometry.rays import depth_axes, seen_by
+from aipr_jax.geometry.shadows import Shadows, cast_shadows
 from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
+from aipr_jax.geometry.solids import Solid
 from aipr_jax.imaging.filters import block_reduce
 from aipr_jax.imaging.levels import Levels, clean_signal
 from aipr_jax.imaging.seeding import Seeding, measure_seeding
@@ -22,6 +24,7 @@ from aipr_jax.piv.cleaning import PROBES, Cleaner, make_cleaner, spread_over, wi
 
 log = logging.getLogger(__name__)
 
+_GLIMPSE = 0.1  # of what a camera has in view: with less left, a solid is more likely a window than a body
 _BLOCK = 4  # pixels per line of sight that is traced
 _TOLERATED_OFFSET = 1.0  # pixels
 _AROUND = 0.3  # of the volume's longest side: how far outside it a particle at rest is still spared
@@ -38,6 +41,7 @@ class Survey:
     lit_sides: np.ndarray  # (3, 2) whether particles go on beyond the other faces
     side_reach: np.ndarray  # (3,) voxels by which a line of sight can move sideways within the lit depth
     crowding: float  # chance that a line of sight meets light in all other cameras by accident
+    shadows: Shadows | None
 
     @property
     def valid(self) -> np.ndarray:
@@ -57,9 +61,11 @@ class Survey:
         return self.lit_depth + self.lit_sides * np.ceil(share_of_reach * self.side_reach[:, None]).astype(int)
 
 
-def check_coverage(cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> dict[str, float]:
+def check_coverage(
+    cameras: Sequence[Camera], grid: Grid, valid: np.ndarray, shadows: Shadows | None = None
+) -> dict[str, float]:
     """The shares of the volume that two, and all, cameras see. Refuses a volume that one of them misses."""
-    seen = np.stack([sees(camera, mask, grid.lattice(24)) for camera, mask in zip(cameras, valid, strict=True)])
+    seen, unhidden = (seen_by(cameras, valid, own, grid.lattice(24)) for own in (None, shadows))
     advice = f"check the bounds {np.round(grid.bounds, 6).tolist()} and their unit against the calibration"
     if not seen.any():
         raise InputError(f"no camera sees the volume: {advice}")
@@ -73,7 +79,12 @@ def check_coverage(cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> 
         raise InputError(
             "all cameras look along one line, so they cannot tell depth: check that their calibrations differ"
         )
-    return {"two_cameras": float((seen.sum(0) > 1).mean()), "all_cameras": float(seen.all(0).mean())}
+    if (blind := unhidden.sum(1) < _GLIMPSE * seen.sum(1)).any():
+        raise InputError(
+            f"solids hide the volume from camera {blind.argmax() + 1}: "
+            "give `transparent = true` to a wall that the cameras look through"
+        )
+    return {"two_cameras": float((unhidden.sum(0) > 1).mean()), "all_cameras": float(unhidden.all(0).mean())}
 
 
 def _looks_through(lines: np.ndarray, grid: Grid, margins: np.ndarray) -> np.ndarray:
@@ -109,9 +120,12 @@ def worst_offset(pairs: Sequence[PairAgreement]) -> float:
     return max(REACH * (pair.missing > 0) if pair.offset is None else pair.apart for pair in pairs)
 
 
-def survey_rig(frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, valid: np.ndarray) -> Survey:
+def survey_rig(
+    frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Grid, valid: np.ndarray, solids: Sequence[Solid] = ()
+) -> Survey:
     """From one or more frames of (cameras, rows, columns) float32 counts, and a mask that is true on usable pixels."""
-    coverage = check_coverage(cameras, grid, valid)
+    shadows = cast_shadows(solids, cameras, grid, valid.shape[1:])
+    coverage = check_coverage(cameras, grid, valid, shadows)
     lit_depth, lines = np.zeros((3, 2), int), _block_lines(cameras, grid, valid.shape[1:])
     cleaner = make_cleaner(frames, valid, _on_volume(lines, grid, valid.shape))
     cleaner = without_fixed_light(cleaner, frames, cameras, surroundings(grid))
@@ -151,7 +165,7 @@ def survey_rig(frames: Sequence[np.ndarray], cameras: Sequence[Camera], grid: Gr
     if lit_depth.sum() > grid.counts[axes].min() / 2:
         agreement = measure_agreement(details, spots, cameras, grid.widened(lit_depth))
     cleaner, order = replace(cleaner, levels=frame.levels), (index, *(i for i in typical if i != index))
-    return Survey(coverage, cleaner, order, seeding, agreement, lit_depth, lit_sides, travel.max(0), crowding)
+    return Survey(coverage, cleaner, order, seeding, agreement, lit_depth, lit_sides, travel.max(0), crowding, shadows)
 
 
 def check_agreement(pairs: Sequence[PairAgreement]) -> None:

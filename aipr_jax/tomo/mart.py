@@ -39,14 +39,19 @@ def rays_of(images: Array, projector: Projector) -> Rays:
 
 
 def _multiply(
-    slab: Array, rays: Rays, projector: Projector, factor: Callable[[Array, Array, View, Layout], Array]
+    slab: Array, rays: Rays, projector: Projector, factor: Callable[[Array, Array, View, Layout], tuple[Array, Array]]
 ) -> Array:
-    """Camera by camera, multiplies the slab by the back-projection of `factor(slab, rays, view, layout)`."""
+    """Camera by camera, multiplies the slab by the back-projection of `factor(slab, rays, view, layout)`.
+
+    That gives a value for each ray, and one for the voxels that the camera does not see.
+    """
 
     def through(slab: Array, sweep: Sweep, values: Array) -> Array:
         def update(slab: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
             values, view = camera
-            product = slab * spread(factor(slab, values, view, sweep.layout), view.to_rays, sweep.layout)
+            seen, unseen = factor(slab, values, view, sweep.layout)
+            factors = spread(jnp.where(view.usable, seen, unseen), view.to_rays, sweep.layout)
+            product = slab * view.unhidden(factors, sweep.layout, unseen)
             largest = float(jnp.finfo(slab.dtype).max)
             return jnp.where(product < largest, product, largest).astype(slab.dtype), None
 
@@ -63,9 +68,9 @@ def _multiply(
 def line_of_sight_product(start: Array, rays: Rays, projector: Projector, power: float) -> Array:
     """The slab `start` times every camera's ray values to the `power`; an unseen ray gives its camera's mean."""
 
-    def factor(_slab: Array, values: Array, view: View, _layout: Layout) -> Array:
+    def factor(_slab: Array, values: Array, view: View, _layout: Layout) -> tuple[Array, Array]:
         values = values**power
-        return jnp.where(view.usable, values, values.sum() / jnp.maximum(view.usable.sum(), 1))
+        return values, values.sum() / jnp.maximum(view.usable.sum(), 1)
 
     return _multiply(start, rays, projector, factor)
 
@@ -73,13 +78,13 @@ def line_of_sight_product(start: Array, rays: Rays, projector: Projector, power:
 def mart_iteration(slab: Array, rays: Rays, projector: Projector, relaxation: float = 1.0) -> Array:
     """One multiplicative correction of a slab by every camera in turn."""
 
-    def factor(slab: Array, values: Array, view: View, layout: Layout) -> Array:
+    def factor(slab: Array, values: Array, view: View, layout: Layout) -> tuple[Array, Array]:
         measured = values * view.area * view.share
-        predicted = jnp.where(view.usable, integrate(slab, view.to_voxels, layout), 0)
+        predicted = jnp.where(view.usable, integrate(view.unhidden(slab, layout), view.to_voxels, layout), 0)
         # Unseen rays follow the overall ratio, or a camera's gain would tilt the balance of seen and unseen voxels.
         overall = jnp.where(predicted > 0, measured, 0).sum() / jnp.maximum(predicted.sum(), 1e-30)
         ratio = measured / (predicted + 1e-8 * predicted.max() + 1e-30)
-        return jnp.where(view.usable, jnp.minimum(ratio, 1e30), overall) ** relaxation
+        return jnp.minimum(ratio, 1e30) ** relaxation, overall**relaxation
 
     return _multiply(slab, rays, projector, factor)
 

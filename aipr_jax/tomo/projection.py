@@ -34,7 +34,7 @@ def _project_sweep(volume: Array, sweep: Sweep, blank: Array) -> Array:
 
     def draw(view: View) -> Array:
         splat = jax.linear_transpose(lambda image: bilinear(image, *view.pixels), blank)
-        return splat(integrate(slab, view.to_voxels, sweep.layout))[0]
+        return splat(integrate(view.unhidden(slab, sweep.layout), view.to_voxels, sweep.layout))[0]
 
     return lax.map(draw, sweep.views)
 
@@ -50,7 +50,9 @@ def back_project(images: Array, projector: Projector) -> Array:
 def _back_project_sweep(images: Array, sweep: Sweep) -> Array:
     def add(slab: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
         image, view = camera
-        return slab + spread(bilinear(image, *view.pixels), view.to_rays, sweep.layout), None
+        return slab + view.unhidden(
+            spread(bilinear(image, *view.pixels), view.to_rays, sweep.layout), sweep.layout
+        ), None
 
     slab, _ = lax.scan(add, jnp.zeros(sweep.layout.slab, jnp.float32), (images[jnp.array(sweep.cameras)], sweep.views))
     return from_slab(slab, sweep.layout)

@@ -15,6 +15,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid, box_lattice, check_indices
 from aipr_jax.geometry.rays import across, depth_axes, intersect, pixels_per_unit
+from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.imaging.sampling import bilinear
 from aipr_jax.tomo.sweep import BORDER, TERMS, Layout, from_slab, powers, spread, to_slab
 from aipr_jax.xla import materialise
@@ -32,6 +33,16 @@ class View(NamedTuple):
     area: Array  # (rows, columns) pixels per ray
     share: Array  # (rows, columns) fraction of a ray's lit length that lies in the grid
     usable: Array  # (rows, columns) whether a ray ends on a valid pixel
+    # With solids: 1 if the camera looks towards higher planes, else −1; and that times the plane where each ray ends.
+    ends: tuple[Array, Array] | None = None
+
+    def unhidden(self, slab: Array, layout: Layout, hidden: Array | float = 0.0) -> Array:
+        """A slab with `hidden` in place of the voxels that a solid hides from this camera."""
+        if self.ends is None:
+            return slab
+        way, last = self.ends
+        depth = way * jnp.arange(len(slab))[:, None, None, None]
+        return jnp.where(depth <= spread(last, self.to_rays, layout), slab, hidden).astype(slab.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +74,7 @@ def make_projector(
     images: np.ndarray | tuple[int, int],
     *,
     lit_beyond: np.ndarray | None = None,
+    shadows: Shadows | None = None,
 ) -> Projector:
     """Prepares a rig.
 
@@ -75,6 +87,7 @@ def make_projector(
         images: the images' (rows, columns), or a (cameras, rows, columns) mask, true on usable pixels.
         lit_beyond: (3, 2) booleans for the lower and upper x, y, z faces: whether particles go on past them.
             MART then places only the share of a ray's light that belongs inside the grid.
+        shadows: from `cast_shadows`. A camera then has no say on the voxels behind a solid.
     """
     valid = np.ones((len(cameras), *images), bool) if isinstance(images, tuple) else np.asarray(images, bool)
     check_indices(grid.voxels, grid)
@@ -86,6 +99,8 @@ def make_projector(
         _plan_sweep(in_voxels, tuple(j for j, a in enumerate(axes) if a == axis), grid, axis, valid, lit)
         for axis in sorted(set(axes), reverse=True)
     )
+    if shadows is not None:
+        sweeps = tuple(_shaded(sweep, shadows.in_voxels(grid)) for sweep in sweeps)
     magnification = np.array([pixels_per_unit(camera, middle) for camera in in_voxels])
     blur = np.sqrt(np.maximum(magnification**2 - 1.5, 0) / 6)
     return Projector(
@@ -136,6 +151,27 @@ def _plan_sweep(
         share = _share_inside(inverse, layout, lit[across(axis)])
         views.append(View(_single(to_rays), _single(inverse), pixels, area, _single(share), usable))
     return Sweep(jax.tree.map(lambda *leaves: jnp.stack(leaves), *views), members, layout)
+
+
+def _shaded(sweep: Sweep, shadows: Shadows) -> Sweep:
+    """With the plane at which each ray meets a solid."""
+    layout, planes, ends = sweep.layout, sweep.layout.voxels[0], []
+    for j, to_voxels, pixels in zip(sweep.cameras, sweep.views.to_voxels, sweep.views.pixels, strict=True):
+        sight, way = shadows.sight[j], np.sign(shadows.sight[j, layout.axis])
+        first, last = (
+            np.tensordot(sight[across(layout.axis)], _crossings(to_voxels, plane, layout), 1)
+            + sight[layout.axis] * plane
+            for plane in (0, planes)
+        )
+        limit = shadows.at(j, *np.asarray(pixels)) + sight[across(layout.axis)[1]] * BORDER
+        ends.append((way, way * np.clip(planes * (limit - first) / (last - first), -1, planes)))
+    return replace(sweep, views=sweep.views._replace(ends=tuple(map(_single, map(np.stack, zip(*ends, strict=True))))))
+
+
+def _crossings(to_voxels: np.ndarray, plane: float, layout: Layout) -> np.ndarray:
+    """(2, rows, columns) the slab's column and row at which each ray crosses a plane."""
+    by_row, by_column = (powers(np.arange(n), n) for n in layout.rays)
+    return by_row @ np.einsum("ckji,k->cji", to_voxels, powers(np.array(plane), layout.voxels[0])) @ by_column.T
 
 
 def _single(values: np.ndarray) -> Array:
@@ -196,11 +232,7 @@ def _share_inside(to_voxels: np.ndarray, layout: Layout, lit: np.ndarray) -> np.
     if not lit.any():
         return np.ones(layout.rays)
     planes, rows, columns = layout.voxels
-    by_row, by_column = (powers(np.arange(n), n) for n in layout.rays)
-    near, far = (
-        by_row @ np.einsum("ckji,k->cji", to_voxels, ends) @ by_column.T
-        for ends in powers(np.array([-0.5, planes - 0.5]), planes)
-    )
+    near, far = (_crossings(to_voxels, plane, layout) for plane in (-0.5, planes - 0.5))
     faces = np.array([[0, columns], [BORDER, BORDER + rows]])[..., None, None] - 0.5
     travel = np.where(abs(far - near) < 1e-9, 1e-9, far - near)
 
@@ -216,7 +248,8 @@ def _share_inside(to_voxels: np.ndarray, layout: Layout, lit: np.ndarray) -> np.
 def _count_views(sweeps: tuple[Sweep, ...], shape: tuple[int, int, int]) -> Array:
     def count(sweep: Sweep) -> Array:
         def add(total: Array, view: View) -> tuple[Array, None]:
-            return total + (spread(view.usable.astype(jnp.float32), view.to_rays, sweep.layout) > 0.5), None
+            in_view = spread(view.usable.astype(jnp.float32), view.to_rays, sweep.layout)
+            return total + (view.unhidden(in_view, sweep.layout) > 0.5), None
 
         return from_slab(jax.lax.scan(add, jnp.zeros(sweep.layout.slab, jnp.int8), sweep.views)[0], sweep.layout)
 

@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from aipr_jax.geometry.camera import Camera, stack_cameras
 from aipr_jax.geometry.epipolar import epipolar_pairs
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.geometry.sightlines import CHUNK
 from aipr_jax.imaging.blobs import View
 
@@ -26,6 +27,7 @@ class Rig:
     cameras: Sequence[Camera]  # taking the indices of `box`
     box: Grid  # where particles may lie
     valid: np.ndarray  # (cameras, rows, columns)
+    shadows: Shadows | None = None
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -106,6 +108,10 @@ def find_candidates(views: Sequence[View], errors: np.ndarray, rig: Rig) -> Cand
     points, blob, stacked = np.concatenate(found), np.concatenate(chosen), stack_cameras(rig.cameras)
     pixel = np.concatenate([_project(stacked, chunk) for chunk in _chunks(points)])[: len(points)]
     in_view, light, noise = _read(views, rig.valid, pixel)
+    if rig.shadows is not None:
+        behind = rig.shadows.hide(np.arange(len(views)), points.T[..., None], pixel[..., 0], pixel[..., 1])
+        possible, arrays = ~(behind & (blob >= 0)).any(1), (points, blob, pixel, in_view & ~behind, light, noise)
+        points, blob, pixel, in_view, light, noise = (array[possible] for array in arrays)
     paired, dimmer = blob >= 0, np.where(blob >= 0, height[blob], np.inf).min(1, keepdims=True)
     pair_variance = (variance[blob] * paired).sum(1)
     hidden = paired | ~in_view | (light > _GLIMMER * dimmer)

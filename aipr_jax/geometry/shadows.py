@@ -1,0 +1,69 @@
+"""What opaque solids hide from each camera."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.sightlines import lines_in_grid
+from aipr_jax.geometry.solids import Solid
+
+_MOST_LINES = 2**20  # a camera; larger images have a line for each block of pixels
+_FURTHEST = 1e3  # diagonals of the volume, beyond which a camera's perspective is too weak to show where it stands
+
+
+class Shadows(NamedTuple):
+    """A point is hidden from a camera if `sight @ point` exceeds the `limit` at its pixel."""
+
+    sight: Any  # (cameras, 3) unit vectors, from each camera towards the volume
+    limit: Any  # (cameras, rows, columns) where a pixel's line of sight first meets a solid; infinite if it never does
+
+    def in_voxels(self, grid: Grid, binning: int = 1) -> "Shadows":
+        """For `grid`'s fractional voxel indices, and images of `binning` × `binning` pixels in one."""
+        limit = self.limit[:, binning // 2 :: binning, binning // 2 :: binning]
+        limit = (limit - (self.sight @ grid.origin)[:, None, None]) / grid.voxel_size
+        return Shadows(np.float32(self.sight), np.float32(limit))
+
+    def at(self, camera: Any, column: Any, row: Any) -> Any:
+        """(...) the limit at a camera's (...) pixels. With NumPy or JAX arrays."""
+        xp, (_, rows, columns) = column.__array_namespace__(), self.limit.shape
+        row, column = (xp.nan_to_num(at + 0.5).clip(0, n - 1).astype(int) for at, n in ((row, rows), (column, columns)))
+        return self.limit[camera, row, column]
+
+    def hide(self, camera: Any, point: Any, column: Any, row: Any) -> Any:
+        """(...) whether the lines of sight of a camera's (...) pixels end before their (3, ...) points."""
+        return sum(self.sight[camera, axis] * point[axis] for axis in range(3)) > self.at(camera, column, row)
+
+
+def line_of_sight(camera: Camera, grid: Grid) -> np.ndarray:
+    """(3,) unit vector from the camera through the middle of the grid.
+
+    Things shrink with distance. Without perspective, columns, rows and sight are taken as right-handed.
+    """
+    middle, diagonal = grid.bounds.mean(1), np.linalg.norm(np.ptp(grid.bounds, axis=1))
+    sight = camera.direction(middle)
+    step = 0.05 * diagonal * sight
+    near, far = (np.linalg.norm(np.cross(*camera.jacobian(middle + way * step))) for way in (-1, 1))
+    return -sight if np.log(far / near) > 0.2 / _FURTHEST else sight
+
+
+def cast_shadows(
+    solids: Sequence[Solid], cameras: Sequence[Camera], grid: Grid, image_shape: Sequence[int]
+) -> Shadows | None:
+    """In world units, for images of (rows, columns). None if no solid is opaque."""
+    if not (opaque := [solid for solid in solids if not solid.transparent]):
+        return None
+    block = int(np.ceil(np.sqrt(np.prod(image_shape) / _MOST_LINES)))
+    blocks = [-(-side // block) for side in image_shape]
+    pixels = block * np.indices(blocks).reshape(2, -1)[::-1].T + (block - 1) / 2
+    outside = 2 * np.linalg.norm(np.ptp(np.hstack([grid.bounds, *(solid.bounds for solid in opaque)]), axis=1))
+    sights, limits = np.stack([line_of_sight(camera, grid) for camera in cameras]), []
+    for camera, sight in zip(cameras, sights, strict=True):
+        points, steps = lines_in_grid(camera, pixels, grid)[..., : len(pixels)].mT.astype(float)
+        steps /= (steps @ sight)[:, None]
+        starts = grid.to_world(points) - outside * steps
+        limit = starts @ sight + np.min([solid.first_hit(starts, steps) for solid in opaque], 0)
+        limits.append(np.where(np.isnan(limit), np.inf, limit).reshape(blocks).repeat(block, 0).repeat(block, 1))
+    return Shadows(sights, np.float32(limits)[:, : image_shape[0], : image_shape[1]])
