@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.io.text import read_text
+from aipr_jax.io.units import METRES, unit_factor, unit_name
 
 log = logging.getLogger(__name__)
 
-METRES = {"m": 1.0, "cm": 1e-2, "mm": 1e-3, "um": 1e-6, "µm": 1e-6, "μm": 1e-6, "in": 0.0254}
 _ROLES = ("x", "y", "z", "col", "row")
 _ALIASES = {
     "col": "col column u px xpx xpix xpixel pixelx ximg ximage imagex",
@@ -75,8 +75,12 @@ def read_markers(path: Path | str, *, columns: str | None = None, unit: str | No
         raise InputError(f"{path}: {comma!r} is ambiguous among decimal points; save it without thousands separators")
     if named is None:
         table = table[:, _order_from_values(path, table)]
-    elif unit in METRES:
-        table[:, :3] *= [METRES[named[axis][1] or unit] / METRES[unit] for axis in "xyz"]
+    elif stated := [own for axis in "xyz" if (own := named[axis][1])]:
+        with naming(path):
+            factors = [unit_factor(own, unit or stated[0]) for own in stated]
+        if len(stated) < 3 and set(factors) != {1}:
+            raise InputError(f"{path}: only some of X, Y and Z state a unit; give each its own, as in X [{stated[0]}]")
+        table[:, :3] *= np.resize(factors, 3)
     return Markers(table[:, :3], table[:, 3:])
 
 
@@ -102,7 +106,8 @@ def _find_columns(header: list[str]) -> dict[str, tuple[int, str | None]] | None
     roles, units = [], []
     for name in header:
         words = re.findall(r"[^\W_]+", name.lower())
-        units.append(words.pop() if len(words) > 1 and words[-1] in METRES else None)
+        units.append(words.pop() if len(words) > 1 and unit_name(words[-1]) in METRES else None)
+        words = words[:-1] if words[1:] == ["in"] else words  # "X in mm"
         roles.append(_ROLE_OF.get("".join(words)) or _ROLE_OF.get(re.sub("(px|pix|pixels?)$", "", "".join(words))))
     # In x,y,X,Y,Z letter case is no guide, but the pair before z is the world's.
     if [role for role in roles if role] in (["x", "y", "x", "y", "z"], ["x", "y", "z", "x", "y"]):

@@ -17,8 +17,9 @@ from aipr_jax.errors import InputError, naming
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.io.folders import find_images, natural_order
 from aipr_jax.io.images import looks_like_image, read_image
-from aipr_jax.io.markers import METRES, Markers, read_markers
+from aipr_jax.io.markers import Markers, read_markers
 from aipr_jax.io.tables import write_table
+from aipr_jax.io.units import METRES, unit_factor, unit_name
 from aipr_jax.piv.calibration_plots import draw_residuals
 from aipr_jax.piv.cameras import check_fit
 
@@ -45,7 +46,7 @@ def depth_in_name(path: Path, unit: str) -> float:
     if len(found) != 1 or re.search(r"[a-y\d]-\d[\d.,p]*[ _]?(mm|cm|um|µm)", name):  # is that a dash or a minus?
         raise InputError(f"{path}: cannot tell the depth from its name; name it like z=-6.tif, or give --depths")
     minus, digits, own = found[0]
-    return float(re.sub("[,p]", ".", digits)) * (-1 if minus else 1) * METRES[own] / METRES[unit]
+    return float(re.sub("[,p]", ".", digits)) * (-1 if minus else 1) * unit_factor(own, unit)
 
 
 def _depths(images: Sequence[Path], given: Sequence[float] | None, unit: str) -> Sequence[float]:
@@ -142,7 +143,7 @@ def calibrate(
         columns: names for the marker lists' columns.
         overwrite: whether to replace an earlier calibration.
     """
-    out, images = Path(out), [_target_images(Path(source)) for source in sources]
+    out, unit, images = Path(out), unit_name(unit), [_target_images(Path(source)) for source in sources]
     paths = [
         [out / f"cam{j}{end}" for end in (".json", "_markers.csv", "_residuals.png")]
         for j in range(1, len(sources) + 1)

@@ -11,7 +11,8 @@ from aipr_jax.calibration.markers import MarkerFit, fit_camera
 from aipr_jax.errors import InputError, naming
 from aipr_jax.io.camera_files import read_camera_file
 from aipr_jax.io.camera_files.parts import CameraFile
-from aipr_jax.io.markers import METRES, Markers, read_markers
+from aipr_jax.io.markers import Markers, read_markers
+from aipr_jax.io.units import unit_factor
 from aipr_jax.piv.calibration_keys import CalibrationKeys
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,18 @@ _WORST_APPROXIMATION = 0.1  # pixels
 
 
 def read_calibration(
-    path: Path, unit: str, columns: str | None = None, parameters: Path | None = None, addpar: Path | None = None
+    path: Path,
+    unit: str,
+    columns: str | None = None,
+    parameters: Path | None = None,
+    addpar: Path | None = None,
+    image_shape: tuple[int, ...] | None = None,
 ) -> CameraFile | Markers:
     """Whichever the file holds, in `unit`."""
-    if columns or (file := read_camera_file(path, parameters=parameters, addpar=addpar)) is None:
+    if (
+        columns
+        or (file := read_camera_file(path, parameters=parameters, addpar=addpar, image_shape=image_shape)) is None
+    ):
         return read_markers(path, columns=columns, unit=unit)
     with naming(path):
         return _in_unit(file, unit)
@@ -45,7 +54,7 @@ def load_camera(
     The other arguments are the experiment file's keys of the same names, and the (rows, columns) of the images.
     """
     path, bounds = Path(path), np.asarray(bounds, float)
-    file = read_calibration(path, unit, columns, parameters, addpar)
+    file = read_calibration(path, unit, columns, parameters, addpar, image_shape)
     with naming(path):
         if isinstance(file, Markers):
             fit = fit_camera(file.points, file.pixels, bounds)
@@ -87,11 +96,8 @@ def check_fit(fit: MarkerFit, points: np.ndarray) -> None:
 
 def _in_unit(file: CameraFile, unit: str) -> CameraFile:
     """The same camera for world points in another unit of length. One that names none is taken to be in this one."""
-    if file.unit in (None, unit):
+    if (factor := unit_factor(file.unit or unit, unit)) == 1:
         return file
-    if file.unit not in METRES or unit not in METRES:
-        raise InputError(f"it is in {file.unit!r}, which cannot be converted to {unit!r}")
-    factor = METRES[file.unit] / METRES[unit]
     camera = file.camera and file.camera._replace(centre=file.camera.centre * factor, scale=file.camera.scale * factor)
     bounds = None if file.bounds is None else file.bounds * factor
     return replace(file, project=lambda points: file.project(points / factor), unit=unit, camera=camera, bounds=bounds)

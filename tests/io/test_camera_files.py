@@ -111,3 +111,17 @@ def test_damaged_files_never_crash(recordings, tmp_path):
             path.write_bytes(content[:cut])
             with pytest.raises(InputError, match=str(tmp_path)):
                 load_camera(path, BOX)
+
+
+def test_json_may_hold_comments(tmp_path):
+    text = json.dumps({"from": "http://a/*b"} | ENTRIES, indent=1).replace(' "K"', ' // the "lens\n /* 1\n2 */ "K"')
+    (path := tmp_path / "c.json").write_text(text)
+    assert_allclose(read_camera_file(path).project(POINT), PIXEL)
+
+
+@pytest.mark.parametrize("top", ["cam1", "Tsai model camera\ncam1"])
+def test_myptv_files_without_an_image_size_take_the_images(tmp_path, top):
+    (path := tmp_path / "cam1").write_text(f"{top}\n0 0 -100 \n0 0 0 \n2000\n3 4 \n" + "0 0 0 0 0 \n" * 3)
+    assert_allclose(load_camera(path, BOX, image_shape=(480, 640)).camera.project(POINT), [[523, 344]])
+    with pytest.raises(InputError, match="older MyPTV"):
+        read_camera_file(path)

@@ -58,3 +58,30 @@ def test_doubtful_lists_are_refused_with_the_cause(tmp_path, text, cause):
     (path := tmp_path / "m.csv").write_text(text)
     with pytest.raises(InputError, match=rf"m\.csv.*{cause}"):
         read_markers(path)
+
+
+@pytest.mark.parametrize(
+    ("header", "unit", "factor"),
+    [
+        ("[cm]", "millimeter", 10),
+        ("(Centimetres)", "Millimetres", 10),
+        ("in cm", "MM", 10),
+        ("[microns]", "mm", 1e-3),
+        ("/ µm", "micro-metre", 1),
+        ("[in]", "metres", 0.0254),
+        ("(inches)", "mm.", 25.4),
+    ],
+)
+def test_units_are_converted_however_they_are_spelt(tmp_path, header, unit, factor):
+    (path := tmp_path / "m.csv").write_text(f"X {header},Y {header},Z {header},col,row\n" + rows(), encoding="utf-8")
+    assert_allclose(read_markers(path, unit=unit).points, POINTS * factor)
+
+
+@pytest.mark.parametrize(
+    ("header", "unit", "cause"),
+    [("X [cm],Y [cm],Z [cm]", "D", "cannot be converted"), ("X,Y,Z [cm]", "mm", "only some")],
+)
+def test_units_that_leave_a_doubt_are_refused(tmp_path, header, unit, cause):
+    (path := tmp_path / "m.csv").write_text(f"{header},col,row\n" + rows())
+    with pytest.raises(InputError, match=cause):
+        read_markers(path, unit=unit)

@@ -10,11 +10,16 @@ from aipr_jax.io.text import read_text
 
 
 def read_camera_file(
-    path: Path | str, *, parameters: Path | str | None = None, addpar: Path | str | None = None
+    path: Path | str,
+    *,
+    parameters: Path | str | None = None,
+    addpar: Path | str | None = None,
+    image_shape: tuple[int, ...] | None = None,
 ) -> CameraFile | None:
     """Reads an aipr_jax, OpenPTV, OpenLPT, MyPTV, proPTV or OpenCV camera. None if the file is none of these.
 
     `parameters` (ptv.par or PyPTV's YAML) and `addpar` are for an OpenPTV .ori whose own are not in the usual places.
+    `image_shape` is the images' (rows, columns), for formats that need it and do not hold it.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -36,8 +41,8 @@ def read_camera_file(
             return opencv.read(path)
         if kind in ("pinhole", "pinplate", "polynomial") and re.search(rf"^\s*{kind}[\s,]*$", text, re.I | re.M):
             return openlpt.read(text)
-        if kind in ("tsai", "extendedzolof"):
-            return myptv.read(text)
+        if kind in ("tsai", "extendedzolof") or myptv.is_older(text):
+            return myptv.read(path, text, image_shape)
         return myptv.read_proptv(path) if re.search(r"soloff.*[xy]\.txt$", path.name, re.I) else None
     except InputError:
         raise

@@ -6,21 +6,38 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from aipr_jax.errors import InputError
 from aipr_jax.io.camera_files.parts import CameraFile, numbers, polynomial, powers_of
 from aipr_jax.io.text import read_text
 
 _MYPTV = powers_of("1 X Y Z XX YY ZZ XY YZ ZX XYZ XYY XZZ YXX YZZ ZXX ZYY XXX YYY")
+_TSAI_WIDTHS = (2, 3, 3, 1, 2, 5, 5, 5)  # numbers on each line
 _PROPTV = powers_of("1 X Y Z XX YY XY XZ YZ XXX YYY XXY XYY XYZ XXZ YYZ ZZ XZZ YZZ")
 
 
-def read(text: str) -> CameraFile:
-    (kind, *_), _, *lines = filter(None, map(str.split, text.splitlines()))
-    return _tsai(lines) if kind.lower() == "tsai" else _extended_soloff(lines)
+def _lines(text: str) -> list[list[str]]:
+    return [words for line in text.splitlines() if (words := line.split()) and not words[0].startswith("#")]
+
+
+def is_older(text: str) -> bool:
+    """Whether it is a Tsai camera from before the files held the image size, and at first the model's name."""
+    lines = _lines(text[:10_000])
+    return len(lines) in (8, 9) and tuple(map(len, lines[-7:])) == _TSAI_WIDTHS[1:]
+
+
+def read(path: Path, text: str, image_shape: tuple[int, ...] | None) -> CameraFile:
+    """`image_shape`, the rows and columns of the camera's images, serves the older files."""
+    lines = _lines(text)
+    if not is_older(text):
+        return _tsai(lines[2:]) if lines[0][0].lower() == "tsai" else _extended_soloff(lines[2:])
+    if image_shape is None:
+        raise InputError(f"{path}: an older MyPTV camera file holds no image size, so it is read only with its images")
+    return _tsai([[str(side) for side in image_shape[::-1]], *lines[-7:]])
 
 
 def _tsai(lines: list[list[str]]) -> CameraFile:
     size, centre, angles, focal, principal, *rows = (
-        numbers(line, count) for line, count in zip(lines[:8], (2, 3, 3, 1, 2, 5, 5, 5), strict=True)
+        numbers(line, count) for line, count in zip(lines[:8], _TSAI_WIDTHS, strict=True)
     )
     turn, errors = Rotation.from_euler("XYZ", angles).as_matrix(), np.array(rows[:2])
 

@@ -41,6 +41,11 @@ def load_yaml(text: str) -> Any:
         raise ValueError(" ".join(str(error).split())) from error
 
 
+def load_json(text: str) -> Any:
+    """With the comments that OpenCV writes and allows."""
+    return json.loads(re.sub(r'("(?:\\.|[^"\\])*+"?)|//.*|/\*(?s:.*?)(?:\*/|\Z)', r"\1", text))
+
+
 def to_pixels(rays: np.ndarray, matrix: np.ndarray, distortion: np.ndarray) -> np.ndarray:
     """(n, 3) directions in the camera's axes to (n, 2) pixels, with up to 14 coefficients in OpenCV's order."""
     k1, k2, p1, p2, k3, k4, k5, k6, s1, s2, s3, s4, tilt_x, tilt_y = np.pad(distortion, (0, 14 - len(distortion)))
@@ -77,7 +82,7 @@ def _entries(path: Path) -> dict[str, Any]:
         if suffix == ".npz":
             return _arrays(path)
         if suffix != ".xml":
-            return dict(json.loads(read_text(path)) if suffix == ".json" else load_yaml(read_text(path)))
+            return dict(load_json(read_text(path)) if suffix == ".json" else load_yaml(read_text(path)))
         root = ElementTree.fromstring(read_text(path).lstrip())
     except ElementTree.ParseError as error:
         raise ValueError(error) from error

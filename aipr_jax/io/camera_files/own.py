@@ -10,6 +10,7 @@ import numpy as np
 from aipr_jax.errors import check_version
 from aipr_jax.geometry.camera import POWERS, QUARTIC, Camera
 from aipr_jax.io.atomic import replacing
+from aipr_jax.io.camera_files.opencv import load_json
 from aipr_jax.io.camera_files.parts import CameraFile, numbers
 
 FORMAT_VERSION = 1
@@ -47,7 +48,7 @@ def write_camera(
 
 
 def read(path: Path, text: str) -> CameraFile:
-    content = json.loads(text)
+    content = load_json(text)
     check_version(content["format_version"], FORMAT_VERSION, path)
     centre, scale, denominator = (numbers(content[name], 3) for name in ("centre", "scale", "denominator"))
     numerator = np.zeros((max(QUARTIC, *(_TERMS.index(term) + 1 for term in content["numerator"])), 2))
