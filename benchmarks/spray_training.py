@@ -14,9 +14,9 @@ from harness import run_command
 from peers import torch_resnet
 
 from aipr_jax.io.tables import write_table
+from aipr_jax.spray.data.splits import divide
 from aipr_jax.spray.labels import read_labels
-from aipr_jax.spray.recipe import PRESETS
-from aipr_jax.spray.splits import divide
+from aipr_jax.spray.training.recipe import PRESETS
 
 PAPER = PRESETS["paper"]
 

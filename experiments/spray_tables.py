@@ -17,8 +17,8 @@ import numpy as np
 
 import aipr_jax
 from aipr_jax.io.tables import write_table
-from aipr_jax.spray.data import Dataset
-from aipr_jax.spray.recipe import Recipe
+from aipr_jax.spray.data.dataset import Dataset
+from aipr_jax.spray.training.recipe import Recipe
 
 NETWORKS = [f"timm/resnet{depth}.tv_in1k" for depth in (34, 50, 101, 152)]
 MOVES = {"rotation": 20.0, "shift": 0.2, "flip": True}

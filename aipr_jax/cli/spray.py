@@ -10,7 +10,7 @@ from cyclopts import App, Parameter
 
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
-from aipr_jax.spray.recipe import PRESETS, Preset, Recipe
+from aipr_jax.spray.training.recipe import PRESETS, Preset, Recipe
 
 if TYPE_CHECKING:
     from aipr_jax.spray.predict import Timeline
@@ -75,7 +75,7 @@ def train(data: Path, *, out: Path, options: Options = _DEFAULTS, distributed: b
     keep_compilations()
     if distributed:
         join_job()
-    from aipr_jax.spray.train import train_classifier
+    from aipr_jax.spray.training.train import train_classifier
 
     with progress_bar("train") as advance:
         _, scores = train_classifier(data, out, options.recipe(), advance)
@@ -92,7 +92,7 @@ def crossval(data: Path, *, out: Path | None = None, folds: int | None = None, o
         folds: How many sets of whole recordings to make, in place of a fold column; 5 without one.
     """
     keep_compilations()
-    from aipr_jax.spray.train import cross_validate
+    from aipr_jax.spray.training.train import cross_validate
 
     out = out or _new_folder("crossval")
     with progress_bar("crossval") as advance:
@@ -111,12 +111,10 @@ def evaluate(model: Path, data: Path, *, out: Path | None = None, bits: int | No
         bits: The camera's depth, for 16-bit files; the training images' if not given.
     """
     keep_compilations()
-    from aipr_jax.spray import train
     from aipr_jax.spray.model_file import load_classifier
+    from aipr_jax.spray.training import train
 
     out = out or _new_folder("evaluation")
-    if (out / "checkpoints").exists():
-        raise InputError(f"{out} holds a training's own scores: choose another folder")
     with progress_bar("evaluate") as advance:
         scores = train.evaluate(load_classifier(model), data, out, bits=bits, on_progress=advance)
     print(f"{scores}\nPicture: {out / 'confusion.png'}")

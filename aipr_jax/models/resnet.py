@@ -1,31 +1,50 @@
 """ResNet (He et al. 2016) as torchvision and timm publish it: stride on the 3×3 layer, symmetric padding."""
 
+import functools
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 Variables = dict[str, Any]
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 _MEAN, _STD = np.array([0.485, 0.456, 0.406], np.float32), np.array([0.229, 0.224, 0.225], np.float32)
 
 
-def _convolve(x: Array, kernel: Array, stride: int) -> Array:
-    """As one matrix product, for which XLA has fast bfloat16 code on the CPU; its convolutions have none."""
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    """Without such instructions, XLA's bfloat16 products take half as long again as float32 ones."""
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "bf16" in description.read_text()
+
+
+def multiplying_type(stored: DTypeLike) -> np.dtype:
+    """The fastest type here in which to multiply numbers of that type. The products are the same in either."""
+    return jnp.dtype(stored if jax.default_backend() != "cpu" or _cpu_has_bfloat16() else jnp.float32)
+
+
+def _as_product(x: Array, kernel: Array, stride: int) -> Array:
+    """A convolution as one matrix product, for which XLA has fast bfloat16 code on the CPU, as it has not for that."""
     size, reach = len(kernel), len(kernel) // 2
-    if size > 3:  # the stem's three channels are too few for that
-        x, kernel, layout = x.astype(jnp.float32), kernel.astype(jnp.float32), ("NHWC", "HWIO", "NHWC")
-        return lax.conv_general_dilated(
-            x, kernel, (stride, stride), [(reach, reach)] * 2, dimension_numbers=layout, precision="highest"
-        )
     (rows, columns), padded = x.shape[1:3], jnp.pad(x, ((0, 0), (reach, reach), (reach, reach), (0, 0)))
     taps = [padded[:, i : i + rows : stride, j : j + columns : stride] for i, j in np.ndindex(size, size)]
     patches, weights = jnp.concatenate(taps, -1), kernel.reshape(-1, kernel.shape[-1])
     precision = "highest" if x.dtype == jnp.float32 else None
     flat = jnp.dot(patches.reshape(-1, len(weights)), weights, precision=precision, preferred_element_type=jnp.float32)
     return flat.reshape(*patches.shape[:3], -1)
+
+
+def _convolve(x: Array, kernel: Array, stride: int) -> Array:
+    x, kernel = (array.astype(multiplying_type(x.dtype)) for array in (x, kernel))
+    if len(kernel) == 1 or x.dtype != jnp.float32:
+        return _as_product(x, kernel, stride)
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout, precision="highest")
 
 
 class ConvNorm(nn.Module):

@@ -9,9 +9,9 @@ from aipr_jax.errors import InputError
 from aipr_jax.io.tables import write_table
 from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.predict import Timeline, explain, predict_to_files
-from aipr_jax.spray.recipe import PRESETS, Recipe
-from aipr_jax.spray.scores import Scores
-from aipr_jax.spray.train import train_classifier
+from aipr_jax.spray.scoring.scores import Scores
+from aipr_jax.spray.training.recipe import PRESETS, Recipe
+from aipr_jax.spray.training.train import train_classifier
 from aipr_jax.synthetic.sprays import REGIMES, make_injection
 
 _MARK = ".aipr-spray-demo"

@@ -12,7 +12,7 @@ from aipr_jax.io.figures import literal, save_figure
 from aipr_jax.spray.timeline import Injection
 
 if TYPE_CHECKING:
-    from aipr_jax.spray.scores import Scores
+    from aipr_jax.spray.scoring.scores import Scores
 
 
 def draw_confusion(path: Path, scores: "Scores") -> None:

@@ -1,6 +1,7 @@
 """Sorts images, folders and recordings of any length, reading them as it goes."""
 
 import contextlib
+import csv
 import itertools
 import logging
 import re
@@ -13,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.folders import find_images
 from aipr_jax.io.images import Page, frame_rate, list_pages
 from aipr_jax.io.tables import write_table
 from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.classifier import Classifier, class_activation, stream_predictions
-from aipr_jax.spray.frames import bits_for, read_square, white
+from aipr_jax.spray.data.frames import bits_for, read_square, white
+from aipr_jax.spray.outputs import Outputs
 from aipr_jax.spray.timeline import Injection, classes_meaning, find_injections
 
 log = logging.getLogger(__name__)
@@ -148,18 +149,31 @@ def predict_to_files(
     )
     if rate is not None and not rate > 0:
         raise InputError(f"--fps must be above 0, not {rate}")
-    if out.is_dir() or (out.exists() and not ",".join(_COLUMNS).encode().startswith(out.read_bytes()[:27])):
-        raise InputError(f"{out} exists and is not a file of predictions: choose another name")
-    check_writable(out)
+    outputs = Outputs(out, _released_files)
+    outputs.check([outputs.beside("events.csv")])
     result = predict_frames(model, source, bits=bits, on_progress=on_progress)
     columns = [f"p_{name}" if name in (*_COLUMNS, "doubtful") else name for name in model.classes]
-    write_table(out, [*_COLUMNS, *columns, "doubtful"], _rows(result))
     timelines = list(_timelines(result, rate, *roles))
-    if timelines:
-        _write_timelines(out, result, timelines)
-        if not roles[0]:
-            log.info("no class is named as the one without spray, so no events are marked; name it with --idle")
+    pictures = [outputs.beside(f"timeline{f'_{i + 1}' * (len(timelines) > 1)}.png") for i in range(len(timelines))]
+    with outputs.replacing([outputs.beside("events.csv"), *pictures]):
+        write_table(out, [*_COLUMNS, *columns, "doubtful"], _rows(result))
+        if timelines:
+            _write_timelines(out, pictures, result, timelines)
+    if timelines and not roles[0]:
+        log.info("no class is named as the one without spray, so no events are marked; name it with --idle")
     return result, timelines
+
+
+def _released_files(out: Path) -> list[Path]:
+    """What release 0.1 wrote for this CSV, unless it is another table or a label in it was corrected."""
+    with out.open(encoding="utf-8", errors="replace", newline="") as file:
+        if not re.fullmatch(rf"{','.join(_COLUMNS)},.*,doubtful\r\n", file.readline()):
+            return []
+        file.seek(0)
+        if any(row["confidence"] != row.get(row["label"], "") for row in csv.DictReader(file)):
+            return []
+    companion = re.compile(rf"{re.escape(out.stem)}_(events\.csv|timeline(_\d+)?\.png)")
+    return [out, *(path for path in out.parent.iterdir() if companion.fullmatch(path.name))]
 
 
 def _rows(result: Predictions) -> Iterator[list[object]]:
@@ -168,12 +182,11 @@ def _rows(result: Predictions) -> Iterator[list[object]]:
         yield [str(page.path), page.index or 0, *([""] * len(verdict) if flag == "unreadable" else verdict), flag]
 
 
-def _write_timelines(out: Path, result: Predictions, timelines: Sequence[Timeline]) -> None:
+def _write_timelines(out: Path, pictures: list[Path], result: Predictions, timelines: Sequence[Timeline]) -> None:
     from aipr_jax.spray.plots import draw_timeline
 
     rows = []
-    for number, (source, frames, rate, injections) in enumerate(timelines, 1):
-        picture = out.with_name(f"{out.stem}_timeline{f'_{number}' * (len(timelines) > 1)}.png")
+    for picture, (source, frames, rate, injections) in zip(pictures, timelines, strict=True):
         doubtful = np.array(result.flags[frames]) != ""
         draw_timeline(picture, str(source), result.classes, result.probabilities[frames], doubtful, injections, rate)
         for events in injections:
@@ -193,9 +206,8 @@ def explain(
     if not 1 <= count <= 100:
         raise InputError(f"--count must be from 1 to 100, not {count}")
     check_picture(Path(out))
+    Outputs(Path(out)).check()
     pages = list_frames(Path(source))
-    if Path(out).resolve() in {page.path.resolve() for page in pages}:
-        raise InputError(f"{out} is one of the images: choose another name")
     bits = _choose_bits(model, pages, Path(source)) if bits is None else bits
     pages = [pages[i] for i in np.unique(np.linspace(0, len(pages) - 1, count).round().astype(int))]
     images = [_read(model, page, bits) for page in pages]
@@ -204,4 +216,5 @@ def explain(
         f"{Page(Path(page.path.name), page.index)}\n{model.classes[own.argmax()]} {own.max():.0%}"
         for page, own in zip(pages, probabilities, strict=True)
     ]
-    draw_activations(Path(out), images, evidence, titles)
+    with Outputs(Path(out)).replacing():
+        draw_activations(Path(out), images, evidence, titles)

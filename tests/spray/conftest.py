@@ -3,7 +3,7 @@ import pytest
 import tifffile
 
 from aipr_jax import train_classifier
-from aipr_jax.spray.recipe import Recipe
+from aipr_jax.spray.training.recipe import Recipe
 
 
 @pytest.fixture(scope="session")

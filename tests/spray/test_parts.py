@@ -7,13 +7,13 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import softmax
 
 from aipr_jax import InputError, ResNet, load_dataset, load_resnet, make_injection, mixup
-from aipr_jax.spray.augment import move_image
-from aipr_jax.spray.data import Dataset
-from aipr_jax.spray.fitting import calibration
+from aipr_jax.spray.data.dataset import Dataset
+from aipr_jax.spray.data.splits import divide, find_units
 from aipr_jax.spray.labels import read_labels
-from aipr_jax.spray.scores import score
-from aipr_jax.spray.splits import divide, find_units
+from aipr_jax.spray.scoring.scores import score
 from aipr_jax.spray.timeline import find_injections
+from aipr_jax.spray.training.augment import move_image
+from aipr_jax.spray.training.fitting import calibration
 from aipr_jax.training.loop import Plateau
 
 

@@ -12,9 +12,9 @@ from scipy.special import softmax
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.parallel import Progress
 from aipr_jax.spray.classifier import Places, in_batches, pool, stream_maps
-from aipr_jax.spray.fitting import Fitted, Job, Layer, calibration, make_head
-from aipr_jax.spray.heads import FOLDS, fit_detectors, fit_linear
-from aipr_jax.spray.splits import divide
+from aipr_jax.spray.data.splits import divide
+from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, make_head
+from aipr_jax.spray.training.heads import FOLDS, fit_detectors, fit_linear
 
 _pool = jax.jit(pool)
 

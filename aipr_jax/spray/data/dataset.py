@@ -10,7 +10,7 @@ import numpy as np
 from aipr_jax.errors import InputError
 from aipr_jax.io.images import Page, list_pages
 from aipr_jax.parallel import Progress, quiet
-from aipr_jax.spray.frames import bits_for, read_square, white
+from aipr_jax.spray.data.frames import bits_for, read_square, white
 from aipr_jax.spray.labels import Entry, read_labels
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from aipr_jax.spray.augment import mixup
 from aipr_jax.spray.classifier import Places, departures, detect, in_batches
-from aipr_jax.spray.fitting import Job, Layer, calibration, cross_entropy, standardisation, validation_scores
+from aipr_jax.spray.training.augment import mixup
+from aipr_jax.spray.training.fitting import Job, Layer, calibration, cross_entropy, standardisation, validation_scores
 from aipr_jax.training.loop import Task, train
 from aipr_jax.training.step import Tree
 

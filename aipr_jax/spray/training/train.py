@@ -8,21 +8,20 @@ import jax
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.atomic import check_writable
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.parallel import Progress, quiet
 from aipr_jax.spray.classifier import Classifier, classify, in_batches, judge_maps
-from aipr_jax.spray.data import Dataset, load_dataset
-from aipr_jax.spray.features import cache_maps, fit_features
-from aipr_jax.spray.fitting import Fitted, Job
+from aipr_jax.spray.data.dataset import Dataset, load_dataset
+from aipr_jax.spray.data.splits import divide, find_units, look_alikes, thumbnails
 from aipr_jax.spray.labels import same_name
-from aipr_jax.spray.last_block import PAPER_SHARES, fit_last_block
 from aipr_jax.spray.model_file import save_classifier
 from aipr_jax.spray.pretrained import load_resnet
-from aipr_jax.spray.recipe import PRESETS, Recipe
-from aipr_jax.spray.report import write_scores
-from aipr_jax.spray.scores import Scores, score
-from aipr_jax.spray.splits import divide, find_units, look_alikes, thumbnails
+from aipr_jax.spray.scoring.report import check_scores_folder, write_scores
+from aipr_jax.spray.scoring.scores import Scores, score
+from aipr_jax.spray.training.features import cache_maps, fit_features
+from aipr_jax.spray.training.fitting import Fitted, Job
+from aipr_jax.spray.training.last_block import PAPER_SHARES, fit_last_block
+from aipr_jax.spray.training.recipe import PRESETS, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +43,24 @@ def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress)
     for name in (name for name, count in counts.items() if not count):
         log.warning("the class %s has no images: it keeps its column, and is never predicted", name)
     network, pretrained = load_resnet(recipe.weights)
-    check_writable(Path(out) / MODEL_FILE)
+    check_scores_folder(Path(out))
     return Job(data, find_units(data), recipe, network.clone(products="bfloat16"), pretrained, Path(out), on_progress)
+
+
+def _check_folder(out: Path) -> None:
+    """Without checkpoints to resume from, whatever stands where a training writes is not its own."""
+    taken = [
+        name
+        for name in (MODEL_FILE, "metrics.csv", "learning_curve.png", "linear", "detectors")
+        if (out / name).exists()
+    ]
+    if taken and not any(out.glob("checkpoints/**/record/metadata")):
+        raise InputError(f"{out} already holds {taken[0]}, and no training to resume: use a new folder")
+
+
+def _refuse_trainings_folder(out: Path) -> None:
+    if (out / "checkpoints").exists():
+        raise InputError(f"{out} holds a training's own scores: choose another folder")
 
 
 def _classifier(job: Job, fitted: Fitted) -> Classifier:
@@ -66,8 +81,7 @@ def train_classifier(
     Leaves model.safetensors, the scores and the learning curve there.
     """
     job = _prepare(data, out, recipe, on_progress)
-    if (job.out / MODEL_FILE).exists() and not (job.out / "checkpoints").exists():
-        raise InputError(f"{out} already holds a model: use a new folder")
+    _check_folder(job.out)
     if recipe.method == "features":
         fitted = fit_features(job, cache_maps(job.network, job.pretrained, job.data.images, on_progress))
     else:
@@ -97,6 +111,7 @@ def cross_validate(
         raise InputError(f"--folds must be at least 2, not {folds}")
     job = _prepare(data, out, recipe, on_progress)
     data, units, doubts = job.data, job.units, list(job.units.doubts)
+    _refuse_trainings_folder(job.out)
     if folds is None and (data.folds != "").all():
         fold = np.unique(data.folds, return_inverse=True)[1]
         if not fold.any():
@@ -112,6 +127,7 @@ def cross_validate(
         own = replace(
             job, data=data.take(kept), units=units._replace(number=units.number[kept]), out=job.out / f"fold_{k}"
         )
+        _check_folder(own.out)
         if maps:
             head = jax.device_put(fit_features(own, [maps[i] for i in kept]).head)
             verdicts = in_batches(lambda batch, head=head: _judge_maps(head, batch), (maps[i] for i in tested))  # type: ignore[misc]
@@ -134,6 +150,9 @@ def evaluate(
 ) -> Scores:
     """Scores a model on labelled images, matching classes by name, and checks that it was not trained on them."""
     source = "the data" if isinstance(data, Dataset) else data
+    if out is not None:
+        _refuse_trainings_folder(Path(out))
+        check_scores_folder(Path(out))
     if not isinstance(data, Dataset):
         data = load_dataset(data, size=model.size, bits=bits, least_bits=model.bits or 12, on_progress=on_progress)
     index = {same_name(name): i for i, name in enumerate(model.classes)}

@@ -16,9 +16,9 @@ from aipr_jax.io.history import write_history
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.parallel import Progress
 from aipr_jax.spray.classifier import Head, Places
-from aipr_jax.spray.data import Dataset
-from aipr_jax.spray.recipe import Recipe
-from aipr_jax.spray.splits import Units
+from aipr_jax.spray.data.dataset import Dataset
+from aipr_jax.spray.data.splits import Units
+from aipr_jax.spray.training.recipe import Recipe
 from aipr_jax.training.loop import History
 
 _CURVES = {"loss": "training loss", "validation_loss": "validation loss", "validation_accuracy": "validation accuracy"}

@@ -8,7 +8,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist, pdist
 
-from aipr_jax.spray.data import Dataset
+from aipr_jax.spray.data.dataset import Dataset
 
 _THUMBNAIL = 8  # pixels along a side
 _ALIKE = 0.2  # of the median distance between thumbnails

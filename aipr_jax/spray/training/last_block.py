@@ -11,11 +11,11 @@ from scipy.special import softmax
 
 from aipr_jax.errors import InputError
 from aipr_jax.models.resnet import ResNet, Variables
-from aipr_jax.spray.augment import augment, mixup
 from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, pool, stream_maps
-from aipr_jax.spray.fitting import Fitted, Job, Layer, calibration, make_head, validation_scores
-from aipr_jax.spray.recipe import Recipe
-from aipr_jax.spray.splits import divide
+from aipr_jax.spray.data.splits import divide
+from aipr_jax.spray.training.augment import augment, mixup
+from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, make_head, validation_scores
+from aipr_jax.spray.training.recipe import Recipe
 from aipr_jax.training.loop import Plateau, Task, train
 from aipr_jax.training.step import Tree
 

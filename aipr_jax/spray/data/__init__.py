@@ -1,0 +1,1 @@
+"""Frames, their labels, and splits that keep recordings whole."""
