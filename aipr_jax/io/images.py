@@ -13,6 +13,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.photron import exported_images, exported_rate
 from aipr_jax.io.recordings import is_recording, open_recording
 
 MAX_PIXELS = 2**27  # 134 megapixels
@@ -33,9 +34,11 @@ class Page:
     index: int | None = None  # its place in a multi-frame file
     offset: int | None = None  # of its TIFF directory, so that reading needs no walk through the pages before it
     unreadable: bool = False  # stands for a frame of a file whose pages could not be listed
+    half: int | None = None  # of an image that holds two exposures: 0 is the upper
 
     def __str__(self) -> str:
-        return str(self.path) if self.index is None else f"{self.path} (page {self.index})"
+        name = str(self.path) if self.index is None else f"{self.path} (page {self.index})"
+        return name if self.half is None else f"{name} ({('upper', 'lower')[self.half]} half)"
 
 
 @contextlib.contextmanager
@@ -62,15 +65,19 @@ def looks_like_image(path: Path) -> bool:
 
 
 def frame_rate(path: Path) -> float | None:
-    """Stored frames per second of the event, where the file says."""
+    """Stored frames per second of the event, where the file or a Photron header beside it says."""
     with _decoding(path):
+        if rate := exported_rate((exported_images(path) or [path])[0]):
+            return rate
         recording = open_recording(path) if is_recording(path) else None
     return recording.rate / recording.step if recording and recording.rate else None
 
 
-def list_pages(path: Path) -> list[Page]:
-    """Every frame of a file."""
-    with _decoding(path):
+def list_pages(path: Path | str) -> list[Page]:
+    """Every frame of a file; for the header of a Photron export, those of the files that it describes."""
+    with _decoding(path := Path(path)):
+        if images := exported_images(path):
+            return [page for image in images for page in list_pages(image)]
         if is_recording(path):
             return [Page(path, index) for index in range(open_recording(path).frames)]
         if _signature(path) not in _TIFF:
@@ -89,6 +96,15 @@ def list_pages(path: Path) -> list[Page]:
             return [Page(path, index) for index in range(count)] if count > 1 else [Page(path)]
 
 
+def pages_by_trigger(path: Path, used: slice) -> list[list[Page]]:
+    """The `used` pages of a file; for a DaVis set, those of each of its triggers."""
+    pages = list_pages(path)
+    size = (is_recording(path) and open_recording(path).per_trigger) or len(pages)
+    if not pages[:size][used]:
+        raise InputError(f"{path}: it has {size} pages, and none of those asked for")
+    return [pages[start : start + size][used] for start in range(0, len(pages), size)]
+
+
 def _has_lost_pages(tiff: tifffile.TiffFile) -> bool:
     """A whole file's chain of pages ends in a zero."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
@@ -102,12 +118,31 @@ def read_image(page: Page | Path | str) -> np.ndarray:
 
 def read_picture(page: Page, *, upright: bool = False) -> Picture:
     """`read_image` with the bit depth. `upright` turns a JPEG as its orientation tag says."""
+    pixels, bits = _read_stored(page, upright)
+    bits = 8 if pixels.dtype == np.uint8 and bits is None else bits
+    pixels = np.ma.filled(pixels, 0)
+    if pixels.ndim == 3:
+        pixels = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1].mean(-1, np.float32)  # without alpha
+    if pixels.ndim != 2 or not pixels.size:
+        raise InputError(f"{page}: expected one image, but found an array of shape {pixels.shape}")
+    if not np.isfinite(pixels).all():
+        raise InputError(f"{page}: the image holds values that are not finite")
+    return Picture(pixels.astype(np.float32), bits)
+
+
+def unmasked_pixels(page: Page) -> np.ndarray:
+    """(rows, columns): false where the file itself masks the image, as DaVis's can. Those pixels read as 0."""
+    pixels = _read_stored(page, upright=False)[0]
+    return ~np.atleast_3d(np.ma.getmaskarray(pixels)).any(-1)
+
+
+def _read_stored(page: Page, upright: bool) -> tuple[np.ndarray, int | None]:
     with _decoding(page):
         signature, bits = _signature(page.path), None
         if not signature:
             raise InputError(f"{page}: the file is empty")
         if page.unreadable:
-            raise InputError(f"{page}: it has {len(list_pages(page.path))} pages, and none of those asked for")
+            pages_by_trigger(page.path, slice(0))  # raises the cause
         if is_recording(page.path):
             recording = open_recording(page.path)
             _check_size(page, recording.pixels)
@@ -118,14 +153,9 @@ def read_picture(page: Page, *, upright: bool = False) -> Picture:
             pixels = _read_other(page, upright)
         else:
             raise InputError(f"{page}: not a TIFF, PNG, BMP or JPEG image")
-    bits = 8 if pixels.dtype == np.uint8 and bits is None else bits
-    if pixels.ndim == 3:
-        pixels = pixels[..., : 3 if pixels.shape[-1] >= 3 else 1].mean(-1, np.float32)  # without alpha
-    if pixels.ndim != 2 or not pixels.size:
-        raise InputError(f"{page}: expected one image, but found an array of shape {pixels.shape}")
-    if not np.isfinite(pixels).all():
-        raise InputError(f"{page}: the image holds values that are not finite")
-    return Picture(pixels.astype(np.float32), bits)
+    if page.half is not None and len(pixels) % 2:
+        raise InputError(f"{page}: its {len(pixels)} rows cannot be two `stacked` exposures")
+    return pixels if page.half is None else np.split(pixels, 2)[page.half], bits
 
 
 def _check_size(page: Page, pixels: int) -> None:
@@ -156,6 +186,7 @@ def _read_tiff(page: Page) -> tuple[np.ndarray, int | None]:
             pixels = np.array(tifffile.memmap(page.path, mode="r").reshape(-1, *stored.shape)[page.index])
         else:
             pixels = stored.asarray()
+        pixels = pixels.astype(np.uint8) if pixels.dtype == bool else pixels
         bits = stored.bitspersample if stored.bitspersample < 16 else None
         if stored.axes == "SYX":
             if (pixels != pixels[0]).any():

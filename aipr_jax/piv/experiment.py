@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tomli_w
 from pydantic import (
@@ -15,11 +15,13 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    model_validator,
 )
 
 from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.markers import METRES
+from aipr_jax.io.stated_order import Order, check_order
 from aipr_jax.io.text import read_text
 from aipr_jax.piv.calibration_keys import CalibrationKeys
 from aipr_jax.piv.settings import Pairing
@@ -37,13 +39,24 @@ def _dashed(name: object) -> str:
     return "-".join(re.findall("[a-z]+", str(name).lower()))
 
 
+def _stacking(value: object) -> object:
+    return {"true": "a-above-b", "false": "no"}.get(_dashed(value), _dashed(value))
+
+
 Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(rising)]
+Frames = Annotated[int, BeforeValidator(str)]  # so that true is not 1
+Instant = Annotated[str, Field(pattern=r"^(0|[1-9]\d{0,9})$")]
 
 
 class CameraTable(CalibrationKeys):
     images: PathText
     pages: Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")] | NonNegativeInt | None = None
+    order: Annotated[Order, BeforeValidator(check_order)] | None = None
+    offset: Frames | Annotated[dict[Instant, Frames], Field(min_length=1)] | None = None
+    stacked: Annotated[Literal["a-above-b", "b-above-a", "no"], BeforeValidator(_stacking)] | None = None
     crop: Rectangle | None = None
+    calibrated_on: Annotated[Literal["crop", "frame"], BeforeValidator(_dashed)] | None = None
+    sensor_corner: tuple[NonNegativeInt, NonNegativeInt] | None = None
     mask: PathText | None = None
     exclude: tuple[Rectangle, ...] = ()
 
@@ -52,6 +65,38 @@ class CameraTable(CalibrationKeys):
         if isinstance(self.pages, int):
             return slice(self.pages, self.pages + 1)
         return slice(*(int(end) if end else None for end in (self.pages or ":").split(":")))
+
+    @property
+    def offsets(self) -> dict[int, int] | None:
+        """From each instant on, the offset in frames."""
+        if isinstance(self.offset, dict):
+            return {int(start): frames for start, frames in self.offset.items()}
+        return None if self.offset is None else {0: self.offset}
+
+    @property
+    def halves(self) -> tuple[int, ...]:
+        """Of stacked exposures, in order of time: 0 is the upper."""
+        return {"a-above-b": (0, 1), "b-above-a": (1, 0)}.get(self.stacked or "no", ())
+
+    @property
+    def view_corner(self) -> tuple[int, int]:
+        """The calibration's (row, column) of the top-left pixel that is used."""
+        row, column = self.sensor_corner or (0, 0)
+        if self.crop and (self.calibrated_on == "frame" or self.sensor_corner):
+            return row + self.crop[0], column + self.crop[2]
+        return row, column
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "CameraTable":
+        if self.sensor_corner and self.calibrated_on == "crop":
+            raise ValueError('`sensor_corner` is for a calibration of the whole sensor, not calibrated_on = "crop"')
+        return self
+
+    def recalibrated(self, calibration: str) -> "CameraTable":
+        """With a camera file whose pixels count from the corner of the view, as `Experiment.cameras` do."""
+        reset = {key: field.default for key, field in CalibrationKeys.model_fields.items()}
+        origin = {"calibrated_on": self.crop and "crop", "sensor_corner": None}
+        return self.model_copy(update=reset | origin | {"calibration": calibration})
 
 
 class VolumeTable(Table):
@@ -74,6 +119,12 @@ class ExperimentFile(Table):
     timing: TimingTable = TimingTable()
 
 
+_FORMS = {
+    "pages": 'one page, such as 0, or a range, such as "0:2" or "1::4"',
+    "offset": "a whole number of frames, such as -1, or one from each frame on, such as { 0 = 0, 250 = -1 }",
+    "stacked": '"A above B", "B above A" or false',
+    "sensor_corner": "[row, column] in whole pixels",
+}
 _KEYS = sorted({key for table in (CameraTable, VolumeTable, TimingTable, ExperimentFile) for key in table.model_fields})
 
 
@@ -119,8 +170,10 @@ def _lower_keys(value: Any, path: Path) -> Any:
 
 
 def _explain(problem: Any) -> str:
-    if "pages" in problem["loc"]:
-        return f'pages = {problem["input"]!r}: write one page, such as 0, or a range, such as "0:2" or "1::4"'
+    if len(problem["loc"]) > 2 and problem["loc"][0] == "camera" and (key := problem["loc"][2]) in _FORMS:
+        return f"camera {problem['loc'][1] + 1} {key} = {problem['input']!r}: write {_FORMS[key]}"
+    if problem["type"] == "value_error" and len(problem["loc"]) == 2 and problem["loc"][0] == "camera":
+        return f"camera {problem['loc'][1] + 1}: {problem['ctx']['error']}"
     *tables, key = (str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
     where = f" in {' '.join(tables)}" if tables else ""
     if problem["type"] == "extra_forbidden":

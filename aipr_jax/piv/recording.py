@@ -1,10 +1,10 @@
 """An experiment file with everything that it points to: cameras, grid, masks and frames."""
 
-import collections
 import contextlib
 import logging
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from aipr_jax.calibration.markers import MarkerFit
 from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.geometry.rays import pixels_per_unit
-from aipr_jax.io.images import Page, read_image
+from aipr_jax.geometry.rays import pixels_per_unit, sees
+from aipr_jax.imaging.stacking import halves_match
+from aipr_jax.io.images import Page, read_image, unmasked_pixels
 from aipr_jax.io.sequences import Timeline, find_frames, match_frames
 from aipr_jax.piv.cameras import camera_of
 from aipr_jax.piv.cleaning import spread_over
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _SAMPLE_FRAMES = 8, 24  # fewest and most that are surveyed, of a recording that has so many
 _SAMPLE_PIXELS = 2**26  # of all cameras and frames, which decides between those
+_MORE_SEEN = 0.1  # of the volume, by which a calibration must suit the whole frame better than the crop
+_UPPER = 0.9  # of what a camera sees of the volume, which lies in the upper half of a stacked image
 
 
 class Sample(NamedTuple):
@@ -94,24 +97,72 @@ def load_experiment(path: Experiment | Path | str) -> Experiment:
         return path
     path = Path(path)
     file = read_experiment_file(path)
-    frames, timeline = match_frames([find_frames(path.parent, table.images, table.pages_used) for table in file.camera])
-    sources = [(page, table.crop) for page, table in zip(frames[0], file.camera, strict=True)]
+    found = [find_frames(path.parent, t.images, t.pages_used, t.order, t.halves) for t in file.camera]
+    frames, timeline = match_frames(found, [table.offsets for table in file.camera])
+    sources = [(own[min(own)], table.crop) for own, table in zip(found, file.camera, strict=True)]
     for j, source in enumerate(sources):
         if source in sources[:j]:
             raise InputError(
                 f"{path}: cameras {sources.index(source) + 1} and {j + 1} are given the same images; "
                 "if a file holds several cameras, give each its `crop` or `pages`"
             )
-    shapes = tuple(_usual_shape([pages[j] for pages in frames]) for j in range(len(file.camera)))
-    masks = [_usable_pixels(path, j, table, shapes[j]) for j, table in enumerate(file.camera)]
+    unmasked = [_usual_pixels([pages[j] for pages in frames]) for j in range(len(file.camera))]
+    shapes = tuple(own.shape for own in unmasked)
+    masks = [_usable_pixels(path, j, table, unmasked[j]) for j, table in enumerate(file.camera)]
     bounds, unit = np.array([file.volume.x, file.volume.y, file.volume.z]), file.volume.unit
-    fits = tuple(
-        camera_of(t, path.parent, bounds, unit, mask.shape) for t, mask in zip(file.camera, masks, strict=True)
-    )
+    fits = tuple(_view(t, path.parent, bounds, unit, shape) for t, shape in zip(file.camera, shapes, strict=True))
     valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
     for j, mask in enumerate(masks):
         valid[j, : len(mask), : mask.shape[1]] = mask
-    return Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid, timeline)
+    experiment = Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid, timeline)
+    with naming(path):
+        _check_crops(experiment)
+        _check_not_stacked(experiment)
+    return experiment
+
+
+def _view(table: CameraTable, folder: Path, bounds: np.ndarray, unit: str, shape: tuple[int, ...]) -> MarkerFit:
+    """The camera, with pixels that count from the corner of the crop."""
+    calibrated = shape if table.calibrated_on == "frame" else _crop(np.empty(shape, bool), table).shape
+    fit = camera_of(table, folder, bounds, unit, () if table.sensor_corner else calibrated)
+    row, column = table.view_corner
+    return replace(fit, camera=fit.camera.shifted([-column, -row])) if row or column else fit
+
+
+def _check_crops(experiment: Experiment) -> None:
+    """A calibration of the whole frame, taken for one of the crop, can pass for a volume in another place."""
+    gains = {}
+    for j, (table, fit) in enumerate(zip(experiment.file.camera, experiment.fits, strict=True), 1):
+        if table.crop and not table.calibrated_on and not table.sensor_corner and any(table.crop[::2]):
+            view, points = np.ones(np.diff(table.crop)[::2], bool), experiment.grid.lattice(12)
+            of_frame = fit.camera.shifted([-table.crop[2], -table.crop[0]])
+            gains[j] = sees(of_frame, view, points).mean() - sees(fit.camera, view, points).mean()
+    if gains and np.mean(list(gains.values())) > _MORE_SEEN:
+        raise InputError(
+            f"the calibration of camera {max(gains, key=gains.__getitem__)} seems to count pixels from the corner of "
+            'the whole frame, not of its `crop`: for each cropped camera, state calibrated_on = "frame" or "crop"'
+        )
+
+
+def _check_not_stacked(experiment: Experiment) -> None:
+    """Refuses images whose upper half holds the volume, and whose lower half repeats its particles."""
+    suspects = []
+    for j, (table, camera) in enumerate(zip(experiment.file.camera, experiment.cameras, strict=True)):
+        rows = camera.project(experiment.grid.lattice(12))[:, 1] + (table.crop[0] if table.crop else 0)
+        height = experiment.sensor_shapes[j][0]
+        if not table.stacked and height % 2 == 0 and np.mean(rows < height / 2) > _UPPER:
+            suspects.append(j)
+    for index in spread_over(len(experiment.frames), 2) if suspects else ():
+        try:
+            images = [read_image(page) for page in dict.fromkeys(experiment.frames[index][j] for j in suspects)]
+        except InputError:
+            continue
+        if halves_match(images):
+            raise InputError(
+                f"the lower half of {experiment.frames[index][suspects[0]]} shows the particles of its upper half "
+                'again, as a double exposure does. For each camera, state stacked = "A above B" (or "B above A") to '
+                "read two frames from it, or stacked = false if it is one image"
+            )
 
 
 def _size(shape: tuple[int, ...]) -> str:
@@ -122,28 +173,31 @@ def _crop(image: np.ndarray, table: CameraTable) -> np.ndarray:
     return image[slice(*table.crop[:2]), slice(*table.crop[2:])] if table.crop else image
 
 
-def _usual_shape(pages: list[Page]) -> tuple[int, ...]:
-    """The commonest size among the first readable frames, so that an odd first frame takes the blame itself."""
-    shapes: list[tuple[int, ...]] = []
+def _usual_pixels(pages: list[Page]) -> np.ndarray:
+    """`unmasked_pixels` of the commonest size among the first frames, so that an odd one takes the blame itself."""
+    first: list[np.ndarray] = []
     for page in pages[:20]:
         with contextlib.suppress(InputError):
-            shapes.append(read_image(page).shape)
-        if len(shapes) == 3:
+            first.append(unmasked_pixels(page))
+        if len(first) == 3:
             break
-    return collections.Counter(shapes).most_common(1)[0][0] if shapes else read_image(pages[0]).shape
+    first = first or [unmasked_pixels(pages[0])]
+    shape = statistics.mode(own.shape for own in first)
+    return np.any([own for own in first if own.shape == shape], 0)
 
 
-def _usable_pixels(path: Path, j: int, table: CameraTable, shape: tuple[int, ...]) -> np.ndarray:
+def _usable_pixels(path: Path, j: int, table: CameraTable, unmasked: np.ndarray) -> np.ndarray:
+    shape = unmasked.shape
     if table.crop and (table.crop[1] > shape[0] or table.crop[3] > shape[1]):
         raise InputError(f"{path}: the crop {list(table.crop)} of camera {j + 1} leaves its image of {_size(shape)}")
-    usable = _crop(np.ones(shape, bool), table)
+    usable = _crop(unmasked, table).copy()
     if table.mask:
         mask = read_image(path.parent / table.mask)
         if mask.shape not in (shape, usable.shape):
             raise InputError(
                 f"{path.parent / table.mask}: the mask is {_size(mask.shape)}, but the image {_size(shape)}"
             )
-        usable = (_crop(mask, table) if mask.shape == shape else mask) > mask.max() / 2
+        usable &= (_crop(mask, table) if mask.shape == shape else mask) > mask.max() / 2
     for top, bottom, left, right in table.exclude:
         if top >= len(usable) or left >= usable.shape[1]:
             raise InputError(

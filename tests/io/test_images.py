@@ -69,7 +69,7 @@ def test_frames_are_matched_by_number_and_letter(tmp_path):
     [
         (["1.tif", "3.tif", "4.tif"], r"camera 1 .*missing frame.*4\.tif"),
         (["1.tif", "3.tif"], r"camera 2 .*missing frame.*2\.tif"),
-        (["1_1.tif", "2_1.tif", "2_2.tif"], "cannot tell the frame number"),
+        (["1_1.tif", "1_3.tif", "2_1.tif"], "cannot tell the frame number"),
         (["1.tif", "2.tif", "02.tif"], "same frame number"),
         ([], "no image file matches"),
     ],
