@@ -132,8 +132,7 @@ def read_picture(page: Page, *, upright: bool = False) -> Picture:
 
 def unmasked_pixels(page: Page) -> np.ndarray:
     """(rows, columns): false where the file itself masks the image, as DaVis's can. Those pixels read as 0."""
-    pixels = _read_stored(page, upright=False)[0]
-    return ~np.atleast_3d(np.ma.getmaskarray(pixels)).any(-1)
+    return ~np.atleast_3d(np.ma.getmaskarray(_read_stored(page, upright=False)[0]))[..., 0]
 
 
 def _read_stored(page: Page, upright: bool) -> tuple[np.ndarray, int | None]:

@@ -38,7 +38,7 @@ def open_cine(path: Path) -> Recording:
         raise InputError(f"{path}: a cine of JPEG images is not read; save it as Cine Raw")
     if cine.compression == _MOSAIC:  # pims refuses a colour sensor's raw counts, which are stored just as grey ones
         cine.header_dict["compression"] = setup["cfa"] = 0
-    flips = [axis for axis, flag in enumerate(("b_flip_v", "b_flip_h")) if setup[flag]]
+    flips = tuple(axis for axis, flag in enumerate(("b_flip_v", "b_flip_h")) if setup[flag])
     turns = setup.get("rotate", 0) // 90  # anticlockwise
     if flips or turns:
         log.info("%s: the images are flipped or turned, as its header says", path)

@@ -20,19 +20,15 @@ from pydantic import (
 
 from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import replacing
-from aipr_jax.io.markers import METRES
 from aipr_jax.io.stated_order import Order, check_order
 from aipr_jax.io.text import read_text
+from aipr_jax.io.units import unit_name
 from aipr_jax.piv.calibration_keys import CalibrationKeys
 from aipr_jax.piv.settings import Pairing
+from aipr_jax.piv.solid_table import SolidTable
 from aipr_jax.piv.tables import BACKSLASH_HINT, PathText, Range, Table, rising
 
 FORMAT_VERSION = 1
-
-
-def _unit(name: str) -> str:
-    plain = name.strip(" .").lower()
-    return plain if plain in METRES else name.strip()
 
 
 def _dashed(name: object) -> str:
@@ -100,7 +96,7 @@ class CameraTable(CalibrationKeys):
 
 
 class VolumeTable(Table):
-    unit: Annotated[str, Field(min_length=1), AfterValidator(_unit)]
+    unit: Annotated[str, Field(min_length=1), AfterValidator(unit_name)]
     x: Range
     y: Range
     z: Range
@@ -117,6 +113,7 @@ class ExperimentFile(Table):
     camera: list[CameraTable] = Field(min_length=2)
     volume: VolumeTable
     timing: TimingTable = TimingTable()
+    solid: Annotated[tuple[SolidTable, ...], BeforeValidator(lambda own: [own] if isinstance(own, dict) else own)] = ()
 
 
 _FORMS = {
@@ -125,7 +122,8 @@ _FORMS = {
     "stacked": '"A above B", "B above A" or false',
     "sensor_corner": "[row, column] in whole pixels",
 }
-_KEYS = sorted({key for table in (CameraTable, VolumeTable, TimingTable, ExperimentFile) for key in table.model_fields})
+_TABLES = CameraTable, VolumeTable, TimingTable, SolidTable, ExperimentFile
+_KEYS = sorted({key for table in _TABLES for key in table.model_fields})
 
 
 def read_experiment_file(path: Path) -> ExperimentFile:
@@ -146,10 +144,15 @@ def read_experiment_file(path: Path) -> ExperimentFile:
         raise InputError(f"{path}: not valid TOML: {error}{hint}") from error
 
 
+def _block(name: str, keys: dict[str, Any]) -> str:
+    inner = re.compile(r"^\[(?=\w+\]$)", re.MULTILINE)  # the heading of a table within it
+    return f"[[{name}]]\n" + inner.sub(f"[{name}.", tomli_w.dumps(keys))
+
+
 def experiment_text(file: ExperimentFile) -> str:
     content = file.model_dump(exclude_defaults=True)
-    blocks = [f"[[camera]]\n{tomli_w.dumps(camera)}" for camera in content.pop("camera")]
-    text = "\n".join([f"format_version = {FORMAT_VERSION}\n", *blocks, tomli_w.dumps(content)])
+    cameras, solids = ([_block(name, own) for own in content.pop(name, ())] for name in ("camera", "solid"))
+    text = "\n".join([f"format_version = {FORMAT_VERSION}\n", *cameras, tomli_w.dumps(content), *solids])
     return re.sub(r"\[\n[-+\de.,\s]+\]", lambda row: f"[{' '.join(row[0][1:-1].split()).rstrip(',')}]", text)
 
 
@@ -172,8 +175,8 @@ def _lower_keys(value: Any, path: Path) -> Any:
 def _explain(problem: Any) -> str:
     if len(problem["loc"]) > 2 and problem["loc"][0] == "camera" and (key := problem["loc"][2]) in _FORMS:
         return f"camera {problem['loc'][1] + 1} {key} = {problem['input']!r}: write {_FORMS[key]}"
-    if problem["type"] == "value_error" and len(problem["loc"]) == 2 and problem["loc"][0] == "camera":
-        return f"camera {problem['loc'][1] + 1}: {problem['ctx']['error']}"
+    if problem["type"] == "value_error" and len(problem["loc"]) == 2 and isinstance(problem["loc"][1], int):
+        return f"{problem['loc'][0]} {problem['loc'][1] + 1}: {problem['ctx']['error']}"
     *tables, key = (str(part + 1) if isinstance(part, int) else part for part in problem["loc"])
     where = f" in {' '.join(tables)}" if tables else ""
     if problem["type"] == "extra_forbidden":

@@ -15,12 +15,14 @@ from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit, sees
+from aipr_jax.geometry.solids import Solid
 from aipr_jax.imaging.stacking import halves_match
 from aipr_jax.io.images import Page, read_image, unmasked_pixels
 from aipr_jax.io.sequences import Timeline, find_frames, match_frames
 from aipr_jax.piv.cameras import camera_of
 from aipr_jax.piv.cleaning import spread_over
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, read_experiment_file
+from aipr_jax.piv.solid_table import load_solids
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Experiment:
     sensor_shapes: tuple[tuple[int, ...], ...]  # per camera, (rows, columns) before cropping
     valid: np.ndarray  # (cameras, rows, columns): false on masked pixels, and on the padding of smaller images
     timeline: Timeline
+    solids: tuple[Solid, ...] = ()
 
     @property
     def cameras(self) -> list[Camera]:
@@ -52,7 +55,8 @@ class Experiment:
 
     def inputs(self) -> set[Path]:
         """The resolved paths of all files that it names."""
-        named = (self.path.parent / name for t in self.file.camera for name in (t.calibration, t.mask) if name)
+        names = [name for table in self.file.camera for name in (table.calibration, table.mask)]
+        named = (self.path.parent / name for name in (*names, *(table.file for table in self.file.solid)) if name)
         return {path.resolve() for path in {self.path, *named, *(p.path for pages in self.frames for p in pages)}}
 
     def select(self, frames: slice) -> range:
@@ -114,7 +118,9 @@ def load_experiment(path: Experiment | Path | str) -> Experiment:
     valid = np.zeros((len(masks), *np.max([mask.shape for mask in masks], 0)), bool)
     for j, mask in enumerate(masks):
         valid[j, : len(mask), : mask.shape[1]] = mask
-    experiment = Experiment(path, file, fits, _make_grid(path, file, fits), frames, shapes, valid, timeline)
+    grid = _make_grid(path, file, fits)
+    solids = load_solids(file.solid, path, grid, unit)
+    experiment = Experiment(path, file, fits, grid, frames, shapes, valid, timeline, solids)
     with naming(path):
         _check_crops(experiment)
         _check_not_stacked(experiment)

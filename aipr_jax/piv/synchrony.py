@@ -1,8 +1,10 @@
 """Finds a camera that is out of step: its image of another instant suits the other cameras better than its own."""
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,23 +15,31 @@ from aipr_jax.geometry.epipolar import Spots
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.seeding import Seeding
 from aipr_jax.imaging.spot_centres import find_spots
+from aipr_jax.io.sequences import Offsets, Timeline
 from aipr_jax.piv.cleaning import Cleaner
 from aipr_jax.piv.recording import Experiment
 
 _LAGS = (-1, 1, -2, 2)  # frames
 MOVED = 0.35  # pixels by which a camera must seem to have moved, for a slow flow to be the reason
+_FRAMES_KEPT = 48  # of spots: those around one frame, and those that lead to where a camera slipped
 _MORE = 1.3  # times as many particles that another frame must show
 _NEARER = 0.3  # or as many, at this share of the offset
 
-SpotReader = Callable[[int], Spots | None]
+
+@dataclass(frozen=True)
+class SpotReader:
+    """From a frame's place to each camera's (n, 2) spots, the brightest first. None if it is absent, bad or blank."""
+
+    read: Callable[[int], Spots | None]
+    timeline: Timeline
+    offsets: Sequence[Offsets | None]  # per camera, as the experiment file states them
+
+    def __call__(self, index: int) -> Spots | None:
+        return self.read(index) if 0 <= index < len(self.timeline.ticks) else None
 
 
 def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> SpotReader:
-    """From a frame's place to each camera's (n, 2) spots, the brightest first. None if it is absent, bad or blank."""
-
     def read(index: int) -> Spots | None:
-        if not 0 <= index < len(experiment.frames):
-            return None
         try:
             frame = cleaner(experiment.read_frame(index))
         except InputError:
@@ -37,7 +47,8 @@ def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> S
         spots = find_spots(frame.above, cleaner.valid, frame.levels, seeding)
         return spots if min(map(len, spots)) else None
 
-    return functools.lru_cache(8)(read)
+    offsets = [table.offsets for table in experiment.file.camera]
+    return SpotReader(functools.lru_cache(_FRAMES_KEPT)(read), experiment.timeline, offsets)
 
 
 def _shows_more(other: Showing, own: Showing) -> bool:
@@ -50,10 +61,24 @@ def _lies_nearer(other: Showing, own: Showing, shaking: float) -> bool:
     return bool(other.is_clear and other.shown > 0.9 * own.shown and near < _NEARER * np.linalg.norm(own.offset))
 
 
+def _merit(seen: Showing) -> float:
+    return float(seen.shown / (1 + np.linalg.norm(seen.offset)))
+
+
+def _offset_to_state(stated: Offsets | None, since: int, lag: int) -> str:
+    """A camera's `offset`, as TOML, once `lag` frames are added to it from the instant `since` on."""
+    before = {0: 0, **(stated or {})}
+    after = {**before, since: before[max(start for start in before if start <= since)]}
+    spans = [(start, frames + lag * (start >= since)) for start, frames in sorted(after.items())]
+    return str(spans[0][1]) if len(spans) == 1 else "{ " + ", ".join(f"{a} = {b}" for a, b in spans) + " }"
+
+
 def check_synchrony(
     index: int, spots_of: SpotReader, cameras: Sequence[Camera], grid: Grid, shaking: float = 0.0
 ) -> None:
-    """Raises `OutOfStepError` if a camera is up to two frames out of step at frame `index`. It takes three cameras.
+    """Raises `OutOfStepError` if a camera is out of step at frame `index`. It takes three cameras.
+
+    It looks two frames each way, and as far as the cameras' counters differ.
 
     Args:
         index: the frame's place in the sequence.
@@ -90,17 +115,27 @@ def check_synchrony(
         return any(all(_lies_nearer(other, own, shaking) for own in plain) for _, other, plain in each)
 
     found = [
-        (other.shown / (1 + np.linalg.norm(other.offset)), j, theirs, lag)
-        for j, lag in itertools.product(range(len(cameras)), _LAGS)
+        (_merit(other), j, theirs, lag)
+        for j, lag in itertools.product(range(len(cameras)), {*_LAGS, *spots_of.timeline.counter_lags})
         for theirs, other, plain in tests(j, index, lag)
         if all(_shows_more(other, own) for own in plain)
         # A shaking camera lies nearer now and then, but hardly twice running.
         or (is_nearer(j, index, lag) and (is_nearer(j, index - 1, lag) or is_nearer(j, index + 1, lag)))
     ]
-    if found:
-        _, j, theirs, lag = max(found)
-        raise OutOfStepError(
-            f"camera {j + 1} is {abs(lag)} frame{'s' * (abs(lag) > 1)} {'ahead of' if lag < 0 else 'behind'} the "
-            f"others: what they show in frame {theirs}, it shows in frame {theirs + lag}. Renumber its files so that "
-            "frames of one number are of one instant; a calibration cannot correct this"
-        )
+    if not found:
+        return
+    _, j, theirs, lag = max(found)
+
+    def has_slipped(frame: int) -> bool:
+        own, other = show(j, frame, frame), show(j, frame, frame + lag)
+        return not (own and other) or _merit(other) > _merit(own)
+
+    earliest, ticks = max(0, -lag), spots_of.timeline.ticks
+    first = bisect.bisect_left(range(len(ticks)), True, earliest, key=lambda t: t >= theirs or has_slipped(t))
+    since, frames = ticks[first] if first > earliest else 0, ticks[theirs + lag] - ticks[theirs]
+    raise OutOfStepError(
+        f"camera {j + 1} is {abs(lag)} frame{'s' * (abs(lag) > 1)} {'ahead of' if lag < 0 else 'behind'} the others: "
+        f"what they show in frame {theirs}, it shows in frame {theirs + lag}. State "
+        f"offset = {_offset_to_state(spots_of.offsets[j], since, frames)} in its [[camera]] block; "
+        "a calibration cannot correct this"
+    )

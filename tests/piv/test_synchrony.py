@@ -2,9 +2,14 @@ import numpy as np
 import pytest
 
 from aipr_jax.errors import OutOfStepError
-from aipr_jax.piv.synchrony import check_synchrony
+from aipr_jax.io.sequences import Timeline
+from aipr_jax.piv.synchrony import SpotReader, check_synchrony
 
 FRAMES = 8
+
+
+def reader(frames):
+    return SpotReader(frames.__getitem__, Timeline(list(range(len(frames))), False), [None] * 4)
 
 
 def named(rig, speed, shifts, lag=0):
@@ -22,7 +27,7 @@ def named(rig, speed, shifts, lag=0):
     ]
     for index in range(FRAMES):
         try:
-            check_synchrony(index, dict(enumerate(frames)).get, cameras, grid)
+            check_synchrony(index, reader(frames), cameras, grid)
         except OutOfStepError as error:
             said.append(str(error).split(" the others")[0])
     return said
