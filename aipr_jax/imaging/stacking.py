@@ -10,13 +10,20 @@ _REACH = 32  # pixels that particles move between exposures, at most
 _SPOTS_PER_PIXEL, _MOST_SPOTS = 0.01, 8000  # the brightest are used
 _SPREADS = (2, 4, 8)  # pixels over which the moves in one part of the image may differ
 _PARTS = (1, 3, 6)  # along each side
-_CHANCE = 1e-9
+_CHANCE = 1e-12  # real images that are not stacked reach 1e-8
+_ALIKE = 3  # factor by which two laser pulses may differ
+
+
+def _spot_light(image: np.ndarray) -> np.ndarray:
+    for axis in (0, 1):  # walls, and a sensor's rows and columns
+        image = image - np.median(image, axis, keepdims=True)
+    light = ndimage.gaussian_filter(image, 0.7) - ndimage.uniform_filter(image, 9)
+    return light if np.mean(light**3) > 0 else -light  # dark particles
 
 
 def _brightest_spots(image: np.ndarray) -> np.ndarray:
     """(n, 2) rows and columns."""
-    light = ndimage.gaussian_filter(image, 0.7) - ndimage.uniform_filter(image, 9)
-    light *= 1 if np.mean(light**3) > 0 else -1  # dark particles
+    light = _spot_light(image)
     tops = np.argwhere((light == ndimage.maximum_filter(light, 3)) & (light > light.std()))
     return tops[np.argsort(-light[tuple(tops.T)])[: min(_MOST_SPOTS, int(_SPOTS_PER_PIXEL * image.size))]]
 
@@ -39,6 +46,12 @@ def _chance(upper: np.ndarray, lower: np.ndarray) -> float:
             best = np.unravel_index(np.argmax((sums - usual) / np.sqrt(usual + 1)), sums.shape)
             chances.append(stats.poisson.sf(sums[best] - 1, usual[best] + 0.1) * sums.size / spread)
     return float(np.clip(min(chances) * len(chances), 1e-300, 1))
+
+
+def is_lit_below(image: np.ndarray) -> bool:
+    """Whether the lower half of a (rows, columns) image has about as much light in spots as the upper, or more."""
+    upper, lower = (np.cbrt(np.mean(_spot_light(half) ** 3)) for half in np.split(image, 2))
+    return bool(_ALIKE * lower > upper)
 
 
 def halves_match(images: Sequence[np.ndarray]) -> bool:

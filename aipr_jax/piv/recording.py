@@ -14,22 +14,20 @@ from aipr_jax.calibration.markers import MarkerFit
 from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.geometry.rays import pixels_per_unit, sees
+from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.geometry.solids import Solid
-from aipr_jax.imaging.stacking import halves_match
 from aipr_jax.io.images import Page, read_image, unmasked_pixels
 from aipr_jax.io.sequences import Timeline, find_frames, match_frames
 from aipr_jax.piv.cameras import camera_of
 from aipr_jax.piv.cleaning import spread_over
 from aipr_jax.piv.experiment import CameraTable, ExperimentFile, read_experiment_file
+from aipr_jax.piv.framing import check_crops, check_not_stacked
 from aipr_jax.piv.solid_table import load_solids
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_FRAMES = 8, 24  # fewest and most that are surveyed, of a recording that has so many
 _SAMPLE_PIXELS = 2**26  # of all cameras and frames, which decides between those
-_MORE_SEEN = 0.1  # of the volume, by which a calibration must suit the whole frame better than the crop
-_UPPER = 0.9  # of what a camera sees of the volume, which lies in the upper half of a stacked image
 
 
 class Sample(NamedTuple):
@@ -120,11 +118,10 @@ def load_experiment(path: Experiment | Path | str) -> Experiment:
         valid[j, : len(mask), : mask.shape[1]] = mask
     grid = _make_grid(path, file, fits)
     solids = load_solids(file.solid, path, grid, unit)
-    experiment = Experiment(path, file, fits, grid, frames, shapes, valid, timeline, solids)
     with naming(path):
-        _check_crops(experiment)
-        _check_not_stacked(experiment)
-    return experiment
+        check_crops(file.camera, fits, grid)
+        check_not_stacked(file.camera, fits, grid, shapes, [frames[index] for index in spread_over(len(frames), 2)])
+    return Experiment(path, file, fits, grid, frames, shapes, valid, timeline, solids)
 
 
 def _view(table: CameraTable, folder: Path, bounds: np.ndarray, unit: str, shape: tuple[int, ...]) -> MarkerFit:
@@ -133,42 +130,6 @@ def _view(table: CameraTable, folder: Path, bounds: np.ndarray, unit: str, shape
     fit = camera_of(table, folder, bounds, unit, () if table.sensor_corner else calibrated)
     row, column = table.view_corner
     return replace(fit, camera=fit.camera.shifted([-column, -row])) if row or column else fit
-
-
-def _check_crops(experiment: Experiment) -> None:
-    """A calibration of the whole frame, taken for one of the crop, can pass for a volume in another place."""
-    gains = {}
-    for j, (table, fit) in enumerate(zip(experiment.file.camera, experiment.fits, strict=True), 1):
-        if table.crop and not table.calibrated_on and not table.sensor_corner and any(table.crop[::2]):
-            view, points = np.ones(np.diff(table.crop)[::2], bool), experiment.grid.lattice(12)
-            of_frame = fit.camera.shifted([-table.crop[2], -table.crop[0]])
-            gains[j] = sees(of_frame, view, points).mean() - sees(fit.camera, view, points).mean()
-    if gains and np.mean(list(gains.values())) > _MORE_SEEN:
-        raise InputError(
-            f"the calibration of camera {max(gains, key=gains.__getitem__)} seems to count pixels from the corner of "
-            'the whole frame, not of its `crop`: for each cropped camera, state calibrated_on = "frame" or "crop"'
-        )
-
-
-def _check_not_stacked(experiment: Experiment) -> None:
-    """Refuses images whose upper half holds the volume, and whose lower half repeats its particles."""
-    suspects = []
-    for j, (table, camera) in enumerate(zip(experiment.file.camera, experiment.cameras, strict=True)):
-        rows = camera.project(experiment.grid.lattice(12))[:, 1] + (table.crop[0] if table.crop else 0)
-        height = experiment.sensor_shapes[j][0]
-        if not table.stacked and height % 2 == 0 and np.mean(rows < height / 2) > _UPPER:
-            suspects.append(j)
-    for index in spread_over(len(experiment.frames), 2) if suspects else ():
-        try:
-            images = [read_image(page) for page in dict.fromkeys(experiment.frames[index][j] for j in suspects)]
-        except InputError:
-            continue
-        if halves_match(images):
-            raise InputError(
-                f"the lower half of {experiment.frames[index][suspects[0]]} shows the particles of its upper half "
-                'again, as a double exposure does. For each camera, state stacked = "A above B" (or "B above A") to '
-                "read two frames from it, or stacked = false if it is one image"
-            )
 
 
 def _size(shape: tuple[int, ...]) -> str:

@@ -77,3 +77,14 @@ def test_frames_are_matched_by_number_and_letter(tmp_path):
 def test_frames_that_do_not_match_are_named(tmp_path, second, cause):
     with pytest.raises(InputError, match=cause):
         frames_of(tmp_path, ["1.tif", "2.tif", "3.tif"], second)
+
+
+@pytest.mark.parametrize("photometric", ["miniswhite", "minisblack", "palette"])
+def test_a_mask_of_one_bit_reads_as_viewers_show_it(tmp_path, photometric):
+    white = BYTE > 100
+    tags = [(320, "H", 6, [65535, 0] * 3)] * (photometric == "palette")
+    tifffile.imwrite(path := tmp_path / "mask.tif", white ^ (photometric != "minisblack"), extratags=tags)
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        tiff.pages.first.tags[262].overwrite(tifffile.PHOTOMETRIC[photometric.upper()])
+    assert_array_equal(np.asarray(Image.open(path).convert("L")) > 0, white)
+    assert_array_equal(read_image(path) > read_image(path).max() / 2, white)

@@ -1,8 +1,12 @@
+import re
+import tomllib
+
 import numpy as np
 import pytest
 
 from aipr_jax.errors import OutOfStepError
-from aipr_jax.io.sequences import Timeline
+from aipr_jax.io.sequences import Timeline, match_frames
+from aipr_jax.piv.experiment import CameraTable
 from aipr_jax.piv.synchrony import SpotReader, check_synchrony
 
 FRAMES = 8
@@ -43,3 +47,29 @@ def test_a_bump_or_shaking_in_a_still_fluid_is_not_taken_for_it(rig):
     bump[4:, 1] = 2, 1
     assert not named(rig, [0, 0, 0], bump)
     assert not named(rig, [0, 0, 0], np.random.default_rng(1).normal(0, 0.25, (FRAMES, 4, 2)))
+
+
+@pytest.mark.parametrize(
+    ("instants", "stated", "first_number"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 8], None, 0),
+        ([-2, -1, 0, 1, 2, 3, 4, 5], None, 0),
+        ([0, 1, 2, 4, 5, 6, 7, 8], None, 0),  # a frame was dropped
+        ([0, 1, 2, 2, 3, 4, 5, 6], None, 0),  # or stored twice
+        ([1, 2, 3, 5, 6, 7, 8, 9], {0: -1}, 0),
+        ([3, 4, 5, 6, 7, 8, 9, 10], None, 3),  # the counters were right, and the places are not
+    ],
+)
+def test_the_advised_offset_brings_the_camera_into_step(rig, instants, stated, first_number):
+    (cameras, grid, _), points = rig, np.random.default_rng(0).uniform(*rig[1].bounds.T, (200, 3))
+    files = [{(n, 0, ""): n for n in range(FRAMES)}] * 4
+    files[1] = {(n, 0, ""): t for n, t in enumerate(instants, first_number)}
+    shown, timeline = match_frames(files, offsets := [None, stated, None, None])
+    frames = [
+        [c.project(points + np.array([0.1, 0.05, 0]) * t) for c, t in zip(cameras, own, strict=True)] for own in shown
+    ]
+    with pytest.raises(OutOfStepError, match="camera 2") as error:
+        check_synchrony(4, SpotReader(frames.__getitem__, timeline, offsets), cameras, grid)
+    advice = tomllib.loads(re.search("State (.*) in its", str(error.value))[1])
+    offsets[1] = CameraTable(images="a", calibration="b", **advice).offsets
+    assert match_frames(files, offsets)[0] == [(t,) * 4 for t in range(FRAMES) if t in instants]
