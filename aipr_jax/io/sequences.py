@@ -90,7 +90,7 @@ def _pages(named: Mapping[Path, FrameName], pages_used: slice) -> dict[FrameKey,
 class Timeline(NamedTuple):
     ticks: list[int]  # per frame, its instant: its place if none were missing or left out
     in_twos: bool  # whether every number has two frames, as with 1a and 1b, or two pages a file
-    counter_lags: tuple[int, ...] = ()  # frames between the cameras' counters, where they were matched by place
+    by_number: tuple[int, ...] = ()  # per camera, the offset that would match numbers where places were matched
 
 
 def _ticks(keys: Sequence[FrameKey]) -> tuple[list[int], int]:
@@ -118,15 +118,15 @@ def match_frames(
     keys = [sorted(frames) for frames in cameras]
     ticks, steps = zip(*map(_ticks, keys), strict=True)
     shown = [dict(zip(own, named, strict=True)) for own, named in zip(ticks, keys, strict=True)]
-    parts, lags = {key[1:] for key in keys[0]}, set[int]()
+    parts, by_number = {key[1:] for key in keys[0]}, list[int]()
     if any(offsets):
         shown = [_shifted(own, offset or {0: 0}) for own, offset in zip(shown, offsets, strict=True)]
     elif any(own != ticks[0] for own in ticks):
         raise _missing_frame(cameras)
-    elif len(firsts := {own[0][0] for own in keys}) > 1:
-        starts = ", ".join(str(own[0][0]) for own in keys)
-        log.warning("the cameras' numbers start at %s: frames are matched by place. `offset` shifts a camera", starts)
-        lags = {round((a - b) / steps[0]) * len(parts) for a, b in itertools.permutations(firsts, 2)}
+    elif len(set(firsts := [own[0][0] for own in keys])) > 1:
+        message = "the cameras' numbers start at %s, which are taken to be of one instant; if not, state their `offset`"
+        log.warning(message, ", ".join(map(str, firsts)))
+        by_number = [round((statistics.mode(firsts) - first) / steps[0]) * len(parts) for first in firsts]
     instants = sorted(set(shown[0]).intersection(*shown))
     if not instants:
         raise InputError("with these values of `offset`, the cameras have no frame in common")
@@ -137,7 +137,7 @@ def match_frames(
         log.warning("the frame numbers jump from %s; results are numbered by place", jumps)
     pages = [tuple(frames[own[t]] for frames, own in zip(cameras, shown, strict=True)) for t in instants]
     in_twos = len(parts) == 2 or {exposure for _, exposure in parts} == {"a", "b"}
-    return pages, Timeline(instants, in_twos, tuple(sorted(lag for lag in lags if 0 < abs(lag) < len(pages))))
+    return pages, Timeline(instants, in_twos, tuple(by_number))
 
 
 def _shifted(frames: Mapping[int, FrameKey], offsets: Offsets) -> dict[int, FrameKey]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from aipr_jax.calibration.one_camera import Showing, agreed_by_others, showing
+from aipr_jax.calibration.one_camera import REACH, Showing, agreed_by_others, showing
 from aipr_jax.errors import InputError, OutOfStepError
 from aipr_jax.geometry.camera import Camera
-from aipr_jax.geometry.epipolar import Spots
+from aipr_jax.geometry.epipolar import Spots, epipolar_pairs
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.seeding import Seeding
 from aipr_jax.imaging.spot_centres import find_spots
@@ -22,6 +22,7 @@ from aipr_jax.piv.recording import Experiment
 _LAGS = (-1, 1, -2, 2)  # frames
 MOVED = 0.35  # pixels by which a camera must seem to have moved, for a slow flow to be the reason
 _FRAMES_KEPT = 48  # of spots: those around one frame, and those that lead to where a camera slipped
+_PAIRED = 2500  # brightest spots of each of two cameras
 _MORE = 1.3  # times as many particles that another frame must show
 _NEARER = 0.3  # or as many, at this share of the offset
 
@@ -73,12 +74,38 @@ def _offset_to_state(stated: Offsets | None, since: int, lag: int) -> str:
     return str(spans[0][1]) if len(spans) == 1 else "{ " + ", ".join(f"{a} = {b}" for a, b in spans) + " }"
 
 
+def _pair_showing(cameras: Sequence[Camera], spots: Spots, grid: Grid) -> Showing:
+    """How many of two cameras' spots lie at one distance from each other's lines of sight."""
+    misses = epipolar_pairs(cameras, [own[:_PAIRED] for own in spots], grid, REACH).miss
+    counts, edges = np.histogram(misses, np.arange(-REACH, REACH + 0.1, 0.25))
+    sums = np.convolve(counts, np.ones(4), "valid")
+    near = misses[abs(misses - edges[sums.argmax() + 2]) <= 0.5]
+    chance = float(np.median(sums))
+    return Showing(len(near) - chance, np.sqrt(chance + 2), np.array([near.sum() / max(len(near), 1), 0]))
+
+
+def _check_counters(spots_of: SpotReader, cameras: Sequence[Camera], grid: Grid) -> None:
+    """Frames that were matched by place must not suit one another better by number."""
+    lags, count = spots_of.timeline.by_number, len(spots_of.timeline.ticks)
+    overlapping = {j: lag for j, lag in enumerate(lags) if 0 < abs(lag) < count}
+    for j, lag in overlapping.items():
+        i, frame = lags.index(0), (count - 1 - lag) // 2
+        if (theirs := spots_of(frame)) and (its := spots_of(frame + lag)):
+            own, other = (_pair_showing([cameras[i], cameras[j]], [theirs[i], at[j]], grid) for at in (theirs, its))
+            if _shows_more(other, own) or _lies_nearer(other, own, 0):
+                keys = " and ".join(f"offset = {frames} in camera {k + 1}'s" for k, frames in overlapping.items())
+                raise OutOfStepError(
+                    f"camera {j + 1} is out of step: the particles show that frames of one number are of one instant, "
+                    f"though the cameras start at different numbers. State {keys} [[camera]] block"
+                )
+
+
 def check_synchrony(
     index: int, spots_of: SpotReader, cameras: Sequence[Camera], grid: Grid, shaking: float = 0.0
 ) -> None:
-    """Raises `OutOfStepError` if a camera is out of step at frame `index`. It takes three cameras.
+    """Raises `OutOfStepError` if a camera is up to two frames out of step at frame `index`. It takes three cameras.
 
-    It looks two frames each way, and as far as the cameras' counters differ.
+    Two are enough to tell whether counters that start apart should have been matched by number.
 
     Args:
         index: the frame's place in the sequence.
@@ -87,6 +114,7 @@ def check_synchrony(
         grid: where the particles are.
         shaking: pixels by which the cameras move from frame to frame anyway.
     """
+    _check_counters(spots_of, cameras, grid)
     if len(cameras) < 3 or spots_of(index) is None:
         return
 
@@ -116,7 +144,7 @@ def check_synchrony(
 
     found = [
         (_merit(other), j, theirs, lag)
-        for j, lag in itertools.product(range(len(cameras)), {*_LAGS, *spots_of.timeline.counter_lags})
+        for j, lag in itertools.product(range(len(cameras)), _LAGS)
         for theirs, other, plain in tests(j, index, lag)
         if all(_shows_more(other, own) for own in plain)
         # A shaking camera lies nearer now and then, but hardly twice running.

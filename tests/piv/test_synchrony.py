@@ -70,6 +70,22 @@ def test_the_advised_offset_brings_the_camera_into_step(rig, instants, stated, f
     ]
     with pytest.raises(OutOfStepError, match="camera 2") as error:
         check_synchrony(4, SpotReader(frames.__getitem__, timeline, offsets), cameras, grid)
-    advice = tomllib.loads(re.search("State (.*) in its", str(error.value))[1])
+    advice = tomllib.loads(re.search("State (.*?) in ", str(error.value))[1])
     offsets[1] = CameraTable(images="a", calibration="b", **advice).offsets
     assert match_frames(files, offsets)[0] == [(t,) * 4 for t in range(FRAMES) if t in instants]
+
+
+@pytest.mark.parametrize("speed", [0.02, 0.5])
+def test_two_cameras_tell_whether_numbers_or_places_match(rig, speed):
+    (cameras, grid, _), points = rig, np.random.default_rng(0).uniform(*rig[1].bounds.T, (200, 3))
+    timeline = match_frames([{(n, 0, ""): n for n in range(first, first + 4)} for first in (17, 20)])[1]
+
+    def check(lag):
+        frames = [
+            [cameras[j].project(points + np.array([speed, 0, 0]) * (t + lag * j)) for j in (0, 1)] for t in range(4)
+        ]
+        check_synchrony(0, SpotReader(frames.__getitem__, timeline, [None] * 2), cameras[:2], grid)
+
+    check(0)
+    with pytest.raises(OutOfStepError, match="offset = -3 in camera 2"):
+        check(3)
