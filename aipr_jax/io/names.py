@@ -4,6 +4,7 @@ import collections
 import datetime
 import itertools
 import logging
+import operator
 import os
 import re
 import statistics
@@ -36,8 +37,8 @@ def natural_order(name: object) -> list[str | int]:
 
 
 def family(path: Path) -> str:
-    """What the names of one sequence have in common: all but their numbers, exposure letters and letter case."""
-    return re.sub(r"(?<![a-z])[lrt]?[ab](?![a-z])|[ab](?=[\W_]*\d|\.\w+$)|[-\d]", "", _PART.sub("", path.name.lower()))
+    """What the names of one sequence have in common: all but their numbers, a last a or b, and letter case."""
+    return re.sub(r"(?<=\d)[\W_]?l?[ab](?=\.\w+$)|[-+\d]", "", _PART.sub("", path.name.lower()))
 
 
 def order_frames(paths: Sequence[Path]) -> dict[Path, FrameName]:
@@ -47,7 +48,7 @@ def order_frames(paths: Sequence[Path]) -> dict[Path, FrameName]:
     ['Img-000002.tif', 'Img-000001.tif', 'Img0000000.tif']
     """
     if len(paths) < 2:
-        return {path: FrameName(int(re.findall(r"\d{1,30}", f"0 {path.name}")[-1])) for path in paths}
+        return {path: FrameName(_last_number(path)) for path in paths}
     rows = _split(paths)
     for path, row in zip(paths, rows, strict=True):
         if len(row) != len(rows[0]):
@@ -71,6 +72,10 @@ def in_order(paths: Sequence[Path], names: Sequence[FrameName]) -> dict[Path, Fr
         if name == other_name:
             raise InputError(f"{path} and {other} have the same frame number: narrow the pattern, or {HOW_TO_ORDER}")
     return {path: name for name, path in ordered}
+
+
+def _last_number(path: Path) -> int:
+    return int(re.findall(r"\d{1,30}", f"0 {path.name}")[-1])
 
 
 def _split(paths: Sequence[Path]) -> list[list[str]]:
@@ -111,6 +116,8 @@ def _is_decimal(before: str, wholes: Sequence[str], fractions: Sequence[str]) ->
         return False
     if any(part[0] == "-" for part in fractions) or set(fractions) in ({"0", "1"}, {"1", "2"}):
         return False
+    if len(set(map(len, fractions))) > 1 and any(part.endswith("0") and int(part) for part in fractions):
+        return False  # 9, 10, 11
     return len(set(wholes)) > 1 or int(wholes[0]) == 0
 
 
@@ -129,10 +136,11 @@ def _is_minus(before: str, values: Sequence[int], paths: Sequence[Path]) -> bool
         written == sorted(written) and len(set(written)) > (1 if is_phantoms or starts_late else 3),
     )
     question = f"the dash in {in_time[0]} to {in_time[-1].name} could be the minus of frames before a trigger"
+    if_minus = 'If it is, rename them with "_-" for it, or state order = "falling" in an experiment file'
     if sum(clues) == 1:
-        raise InputError(f'{question}: state the camera\'s order = "falling" if it is, or order = "rising" if not')
-    if not any(clues) and starts_late:
-        log.warning('%s, and is taken not to be; if it is, state the camera\'s order = "falling"', question)
+        raise InputError(f'{question}. {if_minus}; if not, "_" or "rising"')
+    if not any(clues) and starts_late and len(set(map(operator.sub, sorted(values)[1:], sorted(values))) - {0}) == 1:
+        log.warning("%s, and is taken not to be. %s", question, if_minus)
     return any(clues)
 
 
@@ -160,7 +168,7 @@ def _without_exposure(columns: list[list[int]], count: int) -> tuple[list[list[i
 def _counter(columns: list[list[int]], exposures: list[str], paths: Sequence[Path]) -> list[int]:
     """Of the numbers that change, the one that counts the frames; or else the time of day."""
     if not columns:
-        return [int(re.findall(r"\d{1,30}", f"0 {paths[0].name}")[-1])] * len(paths)
+        return [_last_number(paths[0])] * len(paths)
     places = sorted(range(len(paths)), key=list(zip(*columns, exposures, strict=True)).__getitem__)
     rising, unbroken = [], []
     for column in columns:

@@ -17,7 +17,7 @@ def check_order(order: object) -> Order:
     if isinstance(order, list | tuple) and order and all(isinstance(name, str) for name in order):
         return tuple(name.strip().replace("\\", "/") for name in order)
     if isinstance(order, str):
-        text = order.strip().lower().replace("\\", "/")
+        text = order.strip().rstrip(".").lower().replace("\\", "/")
         if text in WORDS or (text.count("{frame}") == 1 and text.count("{exposure}") < 2 and text.count("*") < 5):
             return text
     raise ValueError(

@@ -29,6 +29,7 @@ from aipr_jax.piv.solid_table import SolidTable
 from aipr_jax.piv.tables import BACKSLASH_HINT, PathText, Range, Table, rising
 
 FORMAT_VERSION = 1
+_STACKINGS = {"a-above-b": "A above B", "true": "A above B", "b-above-a": "B above A", "false": False}
 
 
 def _dashed(name: object) -> str:
@@ -36,7 +37,7 @@ def _dashed(name: object) -> str:
 
 
 def _stacking(value: object) -> object:
-    return {"true": "a-above-b", "false": "no"}.get(_dashed(value), _dashed(value))
+    return _STACKINGS.get(_dashed(value), value)
 
 
 Rectangle = Annotated[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt], AfterValidator(rising)]
@@ -49,7 +50,7 @@ class CameraTable(CalibrationKeys):
     pages: Annotated[str, Field(pattern=r"^\d*:\d*(:[1-9]\d*)?$")] | NonNegativeInt | None = None
     order: Annotated[Order, BeforeValidator(check_order)] | None = None
     offset: Frames | Annotated[dict[Instant, Frames], Field(min_length=1)] | None = None
-    stacked: Annotated[Literal["a-above-b", "b-above-a", "no"], BeforeValidator(_stacking)] | None = None
+    stacked: Annotated[Literal["A above B", "B above A", False], BeforeValidator(_stacking)] | None = None
     crop: Rectangle | None = None
     calibrated_on: Annotated[Literal["crop", "frame"], BeforeValidator(_dashed)] | None = None
     sensor_corner: tuple[NonNegativeInt, NonNegativeInt] | None = None
@@ -72,7 +73,7 @@ class CameraTable(CalibrationKeys):
     @property
     def halves(self) -> tuple[int, ...]:
         """Of stacked exposures, in order of time: 0 is the upper."""
-        return {"a-above-b": (0, 1), "b-above-a": (1, 0)}.get(self.stacked or "no", ())
+        return {"A above B": (0, 1), "B above A": (1, 0)}[self.stacked] if self.stacked else ()
 
     @property
     def view_corner(self) -> tuple[int, int]:
@@ -120,6 +121,7 @@ _FORMS = {
     "pages": 'one page, such as 0, or a range, such as "0:2" or "1::4"',
     "offset": "a whole number of frames, such as -1, or one from each frame on, such as { 0 = 0, 250 = -1 }",
     "stacked": '"A above B", "B above A" or false',
+    "calibrated_on": '"frame" or "crop"',
     "sensor_corner": "[row, column] in whole pixels",
 }
 _TABLES = CameraTable, VolumeTable, TimingTable, SolidTable, ExperimentFile

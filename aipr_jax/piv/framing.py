@@ -48,7 +48,7 @@ def check_not_stacked(
     for j, (table, fit, (height, width)) in enumerate(zip(tables, fits, shapes, strict=True)):
         top = table.crop[0] if table.crop else 0
         middle = fit.camera.project(grid.bounds.mean(1))[1] + top
-        if not table.stacked and height % 2 == 0 and middle < _UPPER * height:
+        if table.stacked is None and height % 2 == 0 and middle < _UPPER * height:
             suspects.append(j)
             span = np.ptp(fit.camera.project(box_lattice(fit.bounds, 3))[:, 1]) / (height / 2)
             shaped += height > width and not table.crop and _FILLED[0] < span < _FILLED[1]

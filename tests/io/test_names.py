@@ -22,6 +22,7 @@ SINGLE = {  # in order of time
     "a mere dash, later": "run-2-9.png run-2-10.png run-2-11.png",
     "a mere dash, from zero": "Img-000000.tif Img-000001.tif Img-000002.tif",
     "OpenPTV": "cam1.9999 cam1.10000 cam1.10001",
+    "OpenPTV, camera 0": "cam_0.9999 cam_0.10000 cam_0.10001",
     "counter and time": "000009_0.91.tiff 000010_1.0.tiff 000011_1.09.tiff",
     "counter and time from a trigger": "1_-0.2ms.tif 2_-0.1ms.tif 3_0.0ms.tif",
     "time and counter": "a__20240531_235959950_9.tiff a__20240601_000000050_10.tiff a__20240601_000000151_11.tiff",
@@ -110,7 +111,9 @@ def test_frames_that_all_precede_the_trigger(tmp_path):
 
 
 def test_a_folder_keeps_its_sequences_apart_and_in_time(tmp_path):
-    paths = write(tmp_path, [*SINGLE["Phantom"].split(), "x_9.tif", "x_10.tif", "y1_1.tif", "y1_2.tif", "y2_3.tif"])
+    paths = write(
+        tmp_path, [*SINGLE["Phantom"].split(), "xA_9.tif", "xA_10.tif", "xB_9.tif", "y1_1.tif", "y1_2.tif", "y2_3.tif"]
+    )
     assert find_images(tmp_path) == paths
 
 
