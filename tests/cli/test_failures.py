@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aipr_jax import Grid, read_particles, read_volume
+from aipr_jax import Grid, read_particles, read_volume, write_experiment
 from aipr_jax.cli import main
 from aipr_jax.io.results import write_volume
 
@@ -58,6 +58,13 @@ def test_a_disk_that_fills_anywhere_in_a_volume(tmp_path, room):
     with no_room_past(room), pytest.raises(OSError, match=r"v\.nc: cannot write it: File too large"):
         write_volume(tmp_path / "v.nc", np.ones(grid.shape, "f"), grid, "mm", "mlos")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_scene_is_written_whole_or_not_at_all(tmp_path, scenes):
+    with no_room_past(5000), pytest.raises(OSError, match=r"frame_0000\.tif: cannot write it"):
+        write_experiment(str(tmp_path), scenes)
+    assert not list(tmp_path.rglob("*.*"))
+    assert write_experiment(str(tmp_path), scenes) == tmp_path / "experiment.toml"
 
 
 def test_ctrl_c_during_a_save(begun, monkeypatch, request):

@@ -103,6 +103,17 @@ def test_a_camera_that_began_late(flow):
     assert_array_equal(all_frames(flow), frames[2:])
 
 
+def test_the_mask_of_an_im7_is_the_cameras_mask(flow):
+    lvpyio, images = pytest.importorskip("lvpyio"), all_frames(flow)[0]
+    buffer, valid = lvpyio.arrays_to_buffer(list(images)), np.ones(images.shape, "u1")
+    valid[1, :20, 50:] = 0
+    for frame, own in zip(buffer.frames, valid, strict=True):
+        frame.components["MASK"] = lvpyio.Component(lvpyio.Scale(), [own])
+    lvpyio.write_buffer(buffer, str(flow.with_name("B00001.im7")))
+    flow.write_text(re.sub(r'"cam(\d)/\*.tif"', lambda j: f'"*.im7"\npages = {int(j[1]) - 1}', flow.read_text()))
+    assert_array_equal(load_experiment(flow).valid, valid)
+
+
 def test_every_key_is_written_back(flow):
     state(flow, 'offset = { 0 = 1, 20 = -1 }\norder = ["b", "a"]\nstacked = true\nsensor_corner = [0, 8]', "12")
     state(flow, 'offset = 0\norder = "*_{frame}"\nstacked = false\ncalibrated_on = "frame"', "3")
