@@ -10,12 +10,13 @@ from cyclopts import App, Parameter
 
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
+from aipr_jax.spray.measure.settings import FOUND, MeasureSettings
 from aipr_jax.spray.training.recipe import PRESETS, Preset, Recipe
 
 if TYPE_CHECKING:
     from aipr_jax.spray.predict import Timeline
 
-app = App(name="spray", help="Sort spray images into your own classes.")
+app = App(name="spray", help="Sort spray images into your own classes, and measure them.")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class RecipeOptions:
 
 Options = Annotated[RecipeOptions, Parameter(name="*")]
 _DEFAULTS = RecipeOptions()
+_MOST_LINES = 50
 
 
 @app.command
@@ -153,8 +155,7 @@ def predict(
     flags = collections.Counter(filter(None, result.flags))
     print(f"{out}: {len(result.pages):,} frames" + "".join(f", {count:,} {flag}" for flag, count in flags.items()))
     _print_events(timelines)
-    if result.errors:
-        raise InputError(f"{len(result.errors)} frames have no label:\n" + "\n".join(result.errors[:50]))
+    _fail_on(result.errors, "label")
 
 
 @app.command
@@ -177,6 +178,27 @@ def explain(model: Path, input: Path, *, out: Path, count: int = 12, bits: int |
 
 
 @app.command
+def measure(
+    input: Path, *, out: Path, settings: Annotated[MeasureSettings, Parameter(name="*")] = FOUND, count: int = 12
+) -> None:
+    """Measure penetration, cone angle and area in every frame, and draw the outlines beside the CSV.
+
+    Args:
+        input: An image, a recording or a folder of them: Mie, shadowgraph or schlieren.
+        out: The CSV file.
+        count: How many frames of each recording to draw.
+    """
+    from aipr_jax.spray.measure.files import measure_to_files
+
+    with progress_bar("measure") as advance:
+        results = measure_to_files(input, out, settings, count=count, on_progress=advance)
+    print(*results[:_MOST_LINES], f"Table: {out}. Look at the outlines: {out.stem}_outlines*.png", sep="\n")
+    _fail_on([error for result in results for error in result.errors], "measurement")
+    if not any(result.kind for result in results):
+        raise InputError(f"{input}: found no spray; give a frame without any as --background, and state --kind")
+
+
+@app.command
 def demo(data: Path | None = None, *, out: Path = Path("spray-demo"), options: Options = _DEFAULTS) -> None:
     """Train on synthetic sprays, then label a new recording and draw its timeline.
 
@@ -192,6 +214,11 @@ def demo(data: Path | None = None, *, out: Path = Path("spray-demo"), options: O
     print(scores, *["These sprays are drawings: the score says nothing about real ones."] * (data is None), sep="\n")
     _print_events(timelines)
     print(f"Pictures: {', '.join(str(path) for path in sorted(out.glob('*.png')))}")
+
+
+def _fail_on(errors: list[str], lacking: str) -> None:
+    if errors:
+        raise InputError(f"{len(errors)} frames have no {lacking}:\n" + "\n".join(errors[:_MOST_LINES]))
 
 
 def _new_folder(name: str) -> Path:

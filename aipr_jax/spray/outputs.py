@@ -3,10 +3,12 @@
 A hidden record beside them lists each with its checksum. A file that is not listed, or was edited, is the user's.
 """
 
+import collections
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,13 @@ from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.atomic import check_writable, write_json
 
 FORMAT_VERSION = 1
+_LONGEST_NAME = 60  # characters of a recording's name that go into a file's
+
+
+def check_count(count: int, most: int = 100) -> None:
+    """Of the frames to show."""
+    if not 1 <= count <= most:
+        raise InputError(f"--count must be from 1 to {most}, not {count}")
 
 
 def _checksum(path: Path) -> str:
@@ -34,6 +43,22 @@ class Outputs:
 
     def beside(self, ending: str) -> Path:
         return self.lead.with_name(f"{self.lead.stem}_{ending}")
+
+    def one_each(self, what: str, sources: Sequence[Path], root: Path) -> list[Path]:
+        """A picture for each of the recordings below `root`, named after it if there are several."""
+        if len(sources) == 1:
+            return [self.beside(f"{what}.png")]
+        pictures, used = [], collections.Counter[str]()
+        for source in sources:
+            words = re.findall(
+                r"[\w.-]+", str(source.relative_to(root)).removesuffix(source.suffix * (not source.is_dir()))
+            )
+            name = "_".join(words).strip("._-")[-_LONGEST_NAME:] or root.resolve().name[:_LONGEST_NAME]
+            used[name.casefold()] += 1
+            pictures.append(
+                self.beside(f"{what}_{name}{f' ({used[name.casefold()]})' * (used[name.casefold()] > 1)}.png")
+            )
+        return pictures
 
     def _own(self) -> set[Path]:
         try:

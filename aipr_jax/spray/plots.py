@@ -1,18 +1,23 @@
 """Pictures of a classifier's scores and predictions."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.artist import Artist
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, SubFigure
 
 from aipr_jax.io.figures import literal, save_figure
+from aipr_jax.spray.data.recordings import Recording
 from aipr_jax.spray.timeline import Injection
 
 if TYPE_CHECKING:
     from aipr_jax.spray.scoring.scores import Scores
+
+_PANEL_INCHES, _TITLE_LETTERS = 3.6, 40
 
 
 def draw_confusion(path: Path, scores: "Scores") -> None:
@@ -58,17 +63,41 @@ def draw_timeline(
     save_figure(figure, path)
 
 
+def time_axis(recording: Recording) -> tuple[np.ndarray, str]:
+    """Where each frame is drawn, and the axis's label."""
+    frames, rate = np.array(recording.frames), recording.rate
+    return (frames * 1000 / rate, "time from the first frame (ms)") if rate else (frames, "frame")
+
+
+def _columns(count: int) -> int:
+    return min(count, max(4, math.ceil(math.sqrt(count))))
+
+
+def grid_size(shapes: Sequence[tuple[int, ...]]) -> tuple[float, float]:
+    """The inches that `frame_axes` needs for frames of these shapes."""
+    columns, tallness = _columns(len(shapes)), np.clip(np.median([rows / across for rows, across in shapes]), 0.2, 2)
+    width = max(_PANEL_INCHES, 8 / columns)
+    return width * columns, math.ceil(len(shapes) / columns) * (width * float(tallness) + 0.5) + 0.3
+
+
+def frame_axes(figure: Figure | SubFigure, titles: Sequence[str]) -> list[Axes]:
+    """A panel for each title. A line that would not fit loses its middle, since names differ at their ends."""
+    columns, half, panels = _columns(len(titles)), _TITLE_LETTERS // 2, []
+    for i, title in enumerate(titles, 1):
+        panels.append(axes := figure.add_subplot(math.ceil(len(titles) / columns), columns, i))
+        lines = (f"{line[:half]}…{line[-half:]}" if len(line) > _TITLE_LETTERS else line for line in title.split("\n"))
+        axes.set_title(literal("\n".join(lines)), fontsize=9)
+        axes.tick_params(labelsize=7)
+    return panels
+
+
 def draw_activations(path: Path, images: Sequence[np.ndarray], evidence: np.ndarray, titles: Sequence[str]) -> None:
-    columns = min(len(images), 6)
-    rows = -(-len(images) // columns)
-    figure = Figure(figsize=(2.6 * max(columns, 2), 2.9 * rows + 0.3), layout="constrained")
+    figure = Figure(figsize=grid_size([image.shape for image in images]), layout="constrained")
     figure.suptitle("Red: what spoke for the label")
     brightest = max(max(image.max() for image in images), 0.05)
-    for i, (image, own, title) in enumerate(zip(images, evidence, titles, strict=True), 1):
-        axes = figure.add_subplot(rows, columns, i)
-        axes.imshow(image, cmap="gray", vmin=0, vmax=brightest, extent=(0, 1, 0, 1))
+    for axes, image, own in zip(frame_axes(figure, titles), images, evidence, strict=True):
+        extent = axes.imshow(image, cmap="gray", vmin=0, vmax=brightest).get_extent()
         red = np.stack(np.broadcast_arrays(1, 0, 0, 0.6 * np.clip(own / max(own.max(), 1e-9), 0, 1)), -1)
-        axes.imshow(red, extent=(0, 1, 0, 1), interpolation="bilinear")
-        axes.set_title(literal(title), fontsize=9)
+        axes.imshow(red, extent=extent, interpolation="bilinear")
         axes.set_axis_off()
     save_figure(figure, path)

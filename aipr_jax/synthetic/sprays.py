@@ -61,3 +61,44 @@ def make_injection(
         regime = np.digitize(now + rng.normal(0, _LABEL_BLUR), _BORDERS)
         labels.append(regime if age and not after else REGIMES.index("pre_post"))
     return np.stack(images), np.array(labels)
+
+
+def draw_cone(
+    shape: tuple[int, int],
+    nozzle: tuple[float, float],
+    direction: float,
+    angle: float,
+    lengths: Sequence[float],
+    kind: str = "bright",
+    *,
+    noise: float = 0.02,
+    speckle: float = 0.2,
+    seed: int = 0,
+) -> np.ndarray:
+    """(frames, rows, columns) 12-bit counts of a round-headed cone of each length in pixels; 0 leaves a frame empty.
+
+    It starts at the `nozzle`'s (column, row), in a `direction` in degrees from right to down, and opens by the full
+    `angle`. `kind` is "bright", "dark" or "schlieren". `noise` is a share of white, and `speckle` the contrast of a
+    fixed, grainy background. The light is uneven and flickers, and the spray thins towards its tip.
+    """
+    rng, (y, x) = np.random.default_rng(seed), np.indices(shape, np.float32)
+
+    def grain(sigma: float) -> np.ndarray:
+        values = gaussian_filter(rng.standard_normal(shape, np.float32), sigma)
+        return values / values.std()
+
+    turn, half = np.radians(direction), np.radians(angle / 2)
+    along = (x - nozzle[0]) * np.cos(turn) + (y - nozzle[1]) * np.sin(turn)
+    across = (y - nozzle[1]) * np.cos(turn) - (x - nozzle[0]) * np.sin(turn)
+    background = (0.12 if kind == "bright" else 0.5) * (0.8 + 0.4 * x / shape[1]) * np.exp(speckle * grain(1.5))
+    frames = []
+    for length in lengths:
+        centre = length / (1 + np.sin(half))  # of the head, a circle that the edges touch
+        in_cone = np.minimum(along * np.sin(half) - np.abs(across) * np.cos(half), centre * np.cos(half) ** 2 - along)
+        depth = np.maximum(in_cone, centre * np.sin(half) - np.hypot(along - centre, across))  # pixels inside the edge
+        cover = gaussian_filter(np.clip(depth + 0.5, 0, 1), 0.7) * (length > 0)
+        density = cover * (1 - 0.5 * np.clip(along / max(length, 1), 0, 1)) * np.exp(0.1 * grain(3))
+        change = {"bright": 0.6 * density, "dark": -0.9 * density * background}.get(kind)
+        image = background + (0.5 * density * grain(1) * background if change is None else change)
+        frames.append(image * rng.uniform(0.95, 1.05) + noise * rng.standard_normal(shape, np.float32))
+    return (4095 * np.clip(frames, 0, 1)).astype(np.uint16)

@@ -1,0 +1,1 @@
+"""Penetration, cone angle and area of a spray."""
