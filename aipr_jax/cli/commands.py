@@ -1,6 +1,7 @@
 """The subcommands. They import the library when called, so that `--help` is quick."""
 
 import math
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -45,9 +46,8 @@ def demo(*, out: Path = Path("aipr-demo")) -> None:
 
     print(f"{'method':<10}{'Q':>7}{'found':>8}{'ghosts':>8}{'seconds':>9}", flush=True)
     run_demo(out, on_score=show)
-    print(
-        f"\nPicture: {out / PICTURE}\nNext: aipr reconstruct {out / 'scene' / 'experiment.toml'} --out {out / 'result'}"
-    )
+    following = ["aipr", "reconstruct", str(out / "scene" / "experiment.toml"), "--out", str(out / "result")]
+    print(f"\nPicture: {out / PICTURE}\nNext: {shlex.join(following)}")
 
 
 @app.command
@@ -76,7 +76,7 @@ def reconstruct(
         model: Weights from `aipr train`, for aipr and aipr-loop; the shipped ones if not given.
         frames: Places in the sequence as A:B, counted from 0 and without B; or a single one.
         volume: Write each frame's voxels as well as its particles.
-        overwrite: Replace all results that are in the folder.
+        overwrite: Replace the frames that are in the folder; with --frames, only those.
         check_cameras: Refuse cameras that disagree about where the particles are.
         keep_doubtful: Keep a frame that would be refused, marked, with each particle's chance of being a ghost.
         jobs: Frames at once on each device; as many as cores and memory allow if not given.
@@ -104,7 +104,7 @@ def reconstruct(
     counts = [frame["particles"] for frame in record["frames"]]
     shares = [frame["ghost_share"] for frame in record["frames"] if "ghost_share" in frame]
     print(
-        f"{out}: {len(counts)} frame{'s' * (len(counts) != 1)}, "
+        f"{out}: {_some(len(counts), 'frame')}, "
         f"{sum(counts) / max(len(counts), 1):,.0f} particles per frame"
         + (f", of which about {sum(shares) / len(shares):.1%} are ghosts" if shares else "")
     )
@@ -134,10 +134,11 @@ def velocity(
         out: Folder for the results.
         method: How to reconstruct; as already in the folder, or else fit.
         iterations: As for reconstruct.
-        model: As for reconstruct.
+        model: As for reconstruct; the one that made the frames in the folder if not given.
         frames: The pairs whose first frame has a place from A up to, but without, B; as A:B.
         volume: Write each frame's voxels; by default only where correlation needs them.
-        overwrite: Replace the velocities in the folder, and its reconstructions if they are of other settings.
+        overwrite: Replace the velocities in the folder, and its reconstructions if they are of other settings or
+            images; with --frames, only those.
         check_cameras: As for reconstruct.
         keep_doubtful: As for reconstruct.
         jobs: As for reconstruct.
@@ -167,10 +168,19 @@ def velocity(
             **reconstruction,
         )
     counts = [pair["vectors"]["measured"] for pair in record["pairs"]]
-    print(
-        f"{out}: {len(counts)} {record['settings']['pairing']} pair{'s' * (len(counts) != 1)}, "
-        f"{sum(counts) / max(len(counts), 1):,.0f} measured vectors per pair\nOpen {out / 'report.html'}"
-    )
+    summary = f"{out}: {_some(len(counts), record['settings']['pairing'] + ' pair')}"
+    summary += f", {sum(counts) / max(len(counts), 1):,.0f} measured vectors per pair"
+    if record.get("pairs_gathered") == len(counts):  # or else another run is still at work
+        if uneven := record["uneven_pairs"]:
+            summary += f"; {_some(len(uneven), 'pair')} rejected for a repeated or dropped frame"
+        if holes := record["holes"]:
+            summary += f"; {_some(len(holes), 'hole')} without vectors"
+        summary += f"\nOpen {out / 'report.html'}"
+    print(summary)
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 @app.command
@@ -252,4 +262,4 @@ def train(
         schedule = replace(schedule, batch=math.lcm(schedule.batch, jax.device_count()))
     with progress_bar(method) as advance:
         train_model(recipe, out, schedule, advance)
-    print(f"Use it with: aipr reconstruct EXPERIMENT --out DIR --method {method} --model {out}")
+    print(f"Use it with: aipr reconstruct EXPERIMENT --out DIR --method {method} --model {shlex.quote(str(out))}")

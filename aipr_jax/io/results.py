@@ -12,6 +12,7 @@ from aipr_jax.io.atomic import replacing
 from aipr_jax.io.hdf5 import hdf5_stream
 
 FORMAT_VERSION = 1
+_REDO = "If aipr_jax made it, delete it and reconstruct again"
 _CONVENTIONS = "Coordinates are voxel centres on the calibration's own axes. Intensity is relative."
 
 
@@ -38,7 +39,7 @@ def read_volume(path: Path | str) -> tuple[np.ndarray, Grid]:
             volume, (x, y, z) = file["intensity"][...], (float(file[axis][0]) for axis in "xyz")
             return volume, Grid(volume.shape, (x, y, z), float(file.attrs["voxel_size"]))
     except (OSError, KeyError) as error:
-        raise InputError(f"{path}: the volume is missing or damaged; delete it, and reconstruct again") from error
+        raise InputError(f"{path}: it is missing, damaged, or no volume. {_REDO}") from error
 
 
 def read_particles(path: Path | str) -> Particles:
@@ -51,7 +52,7 @@ def read_particles(path: Path | str) -> Particles:
         chances = table[:, 7] if header.endswith("sigma_z,ghost_chance") and lines else None
         return Particles(table[:, :3], table[:, 3], table[:, 4:7] if table.shape[1] >= 7 else None, chances)
     except (OSError, ValueError, IndexError) as error:
-        raise InputError(f"{path}: the particle list is damaged ({error}); delete it, and reconstruct again") from error
+        raise InputError(f"{path}: the particle list is damaged or of another kind ({error}). {_REDO}") from error
 
 
 def write_matches(path: Path, rows: np.ndarray) -> None:

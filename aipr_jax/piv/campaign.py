@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import jax
 
 from aipr_jax.errors import FramesFailedError, InputError, OtherResultsError, ReconstructionError
-from aipr_jax.io.ledger import Ledger, Record
+from aipr_jax.io.ledger import Ledger
+from aipr_jax.io.records import Record
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Which frames make a pair."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 
 from aipr_jax.errors import InputError
 from aipr_jax.piv.recording import Experiment
@@ -9,6 +9,8 @@ from aipr_jax.piv.settings import Pairing
 
 log = logging.getLogger(__name__)
 
+_TRIED = 5  # pairs that must alternate; fewer could be a starting flow, or a dropped frame
+_NO_SHIFT = 0.1  # voxels
 HOW_TO_STATE = 'state pairing = "time-resolved" or "double-frame" under [timing], or pass --pairing'
 
 
@@ -37,13 +39,22 @@ def find_pairs(experiment: Experiment, pairing: Pairing) -> list[int]:
     return pairs
 
 
-def check_evenly_spaced(shifts: Mapping[int, float | None]) -> None:
-    """Refuses an assumed pairing if the median shifts of the first pairs, None where none was found, alternate."""
-    if len(shifts) < 2:
-        return
-    (first, a), (second, b) = sorted(shifts.items())[:2]
-    if second == first + 1 and ((a is None) != (b is None) or (a and b and abs(a - b) > max(0.3, 0.2 * max(a, b)))):
-        moves = " and ".join("no common way" if shift is None else f"{shift:.2g} voxels" for shift in (a, b))
+def _differ(a: float | None, b: float | None) -> bool:
+    return (a is None) != (b is None) or (a is not None and b is not None and abs(a - b) > max(0.3, 0.2 * max(a, b)))
+
+
+def check_evenly_spaced(pairs: Sequence[int], shift_of: Callable[[int], float | None]) -> None:
+    """Refuses an assumed pairing if the first pairs' shifts, in voxels and None where none is found, alternate."""
+    shifts: list[float | None] = []
+    for place, index in enumerate(pairs[:_TRIED]):
+        if index != pairs[0] + place:
+            break
+        shifts.append(shift := shift_of(index))
+        is_still, goes_on = shift is not None and shift < _NO_SHIFT, place > 0 and not _differ(shift, shifts[-2])
+        if is_still or goes_on or (place > 1 and None not in shifts and _differ(shift, shifts[-3])):
+            return
+    if len(shifts) > 1:
+        moves = " and ".join("no common way" if shift is None else f"{shift:.2g} voxels" for shift in shifts[:2])
         raise InputError(
-            f"the particles of pairs {first} and {second} move {moves}, as double frames would: {HOW_TO_STATE}"
+            f"the particles of pairs {pairs[0]} and {pairs[1]} move {moves}, as double frames would: {HOW_TO_STATE}"
         )

@@ -13,16 +13,20 @@ import numpy as np
 
 from aipr_jax.errors import InputError, NoParticlesError, OutOfStepError, ReconstructionError, naming
 from aipr_jax.io.atomic import check_writable
-from aipr_jax.io.ledger import Ledger, Record
+from aipr_jax.io.ledger import Ledger
+from aipr_jax.io.records import Record
 from aipr_jax.io.results import write_particles, write_volume
 from aipr_jax.parallel import quiet
 from aipr_jax.piv.campaign import Outcome, Progress, own_share, raise_failures, run_campaign
 from aipr_jax.piv.capacity import frames_at_once
+from aipr_jax.piv.findings import findings
 from aipr_jax.piv.methods import Reconstruction
 from aipr_jax.piv.plots import draw_overview
+from aipr_jax.piv.recognition import digest
 from aipr_jax.piv.reconstructor import Reconstructor, set_up, survey_frames
 from aipr_jax.piv.recording import Experiment, Sample, load_experiment
-from aipr_jax.piv.run_record import open_record, particles_file, refusal_picture, volume_file
+from aipr_jax.piv.run_record import keep_model, open_record, particles_file, refusal_picture, volume_file
+from aipr_jax.piv.series import VELOCITY_RECORD
 from aipr_jax.piv.settings import Settings
 from aipr_jax.piv.survey import Survey, worst_offset
 from aipr_jax.piv.synchrony import MOVED, SpotReader, check_synchrony, spot_reader
@@ -53,36 +57,41 @@ def reconstruct(
         experiment: an experiment file, or the result of `load_experiment`.
         out: the result folder.
         frames: places in the sequence, from 0.
-        overwrite: whether to replace all results in `out`.
+        overwrite: whether to replace the results in `out`: all of them, or only those of the `frames` given.
         jobs: frames at once on each device; by default as many as cores and memory allow.
         on_progress: called with the frames done and their total.
         settings: the fields of `Settings`: method, iterations, model, volume, check_cameras, keep_doubtful.
     """
     chosen, out = Settings(**settings), Path(out)
     experiment = load_experiment(experiment)
-    selected = own_share(experiment.select(frames))
-    ledger = reconstruct_frames(experiment, out, chosen, selected, overwrite, jobs, on_progress)
-    raise_failures(ledger, selected)
+    selected = experiment.select(frames)
+    ledger = open_record(experiment, out, chosen, overwrite, selected if frames != slice(None) else None)
+    replaces, own = ledger.is_replacing, own_share(selected)
+    reconstruct_frames(experiment, ledger, chosen, own, jobs, on_progress)
+    if replaces and not ledger.is_replacing and (out / VELOCITY_RECORD).exists():
+        log.warning("the velocities in %s are of the earlier frames, until `aipr velocity --overwrite` is run", out)
+    raise_failures(ledger, own)
     return ledger.record
 
 
 def reconstruct_frames(
     experiment: Experiment,
-    out: Path,
+    ledger: Ledger,
     settings: Settings,
     selected: Sequence[int],
-    overwrite: bool,
     jobs: int | None,
     on_progress: Progress,
-) -> Ledger:
+) -> None:
     """`reconstruct` for any frames, with its failures only listed."""
-    jobs = frames_at_once(experiment.grid, experiment.valid.size, settings.work, jobs)
-    ledger = open_record(experiment, out, settings, overwrite)
+    jobs, out = frames_at_once(experiment.grid, experiment.valid.size, settings.work, jobs), ledger.kind.path.parent
     pending = ledger.pending(selected)
     if len(pending) < len(selected):
         log.info("%d of %d frames are already in %s", len(selected) - len(pending), len(selected), out)
     if not pending:
-        return ledger
+        if ledger.is_replacing:  # frames that the recording no longer has
+            with ledger:
+                ledger.clear()
+        return
     check_writable(ledger.kind.path)
     surveyed, first = prepare_experiment(experiment, settings, ledger.notes.get("survey", {}).get("frames"))
     ledger.notes["survey"], on_device = _describe(surveyed, first.survey), {jax.local_devices()[0]: first}
@@ -108,6 +117,7 @@ def reconstruct_frames(
         entry = {"seconds": round(result.seconds, 4), "particles": len(result.particles), **result.report}
         entry["shifts_pixels"] = (result.shifts.astype(float).round(2) + 0).tolist()
         entry["images"] = [page.path.name for page in experiment.frames[index]]
+        entry["content"] = digest(images)
         if result.doubt:
             entry["doubtful"] = result.doubt
         return entry, functools.partial(_write, result, experiment, settings, out, index)
@@ -116,7 +126,8 @@ def reconstruct_frames(
     with ledger:
         run_campaign(ledger, pending, experiment.read_frame, compute, on_progress, jobs)
     _sum_up([ledger.done[index] for index in selected if index in ledger.done])
-    return ledger
+    for finding in findings(ledger.record, "frames"):
+        log.warning("%s", finding)
 
 
 def _with_synchrony(result: Reconstruction, index: int, spots_of: SpotReader, method: Reconstructor) -> Reconstruction:
@@ -157,7 +168,9 @@ def survey_experiment(
     """
     sample = experiment.sample([index for index in places or () if index < len(experiment.frames)])
     try:
-        survey = survey_frames(sample.frames, experiment.cameras, experiment.grid, experiment.valid, settings)
+        survey = survey_frames(
+            sample.frames, experiment.cameras, experiment.grid, experiment.valid, settings, experiment.solids
+        )
     except NoParticlesError as error:
         raise _naming_files(error, experiment, sample.places[0]) from error
     except InputError as error:
@@ -206,12 +219,13 @@ def _draw(path: Path, result: Reconstruction, experiment: Experiment, title: str
 
 
 def _write(
-    result: Reconstruction, experiment: Experiment, settings: Settings, out: Path, index: int, draw: bool
+    result: Reconstruction, experiment: Experiment, settings: Settings, out: Path, index: int, is_first: bool
 ) -> None:
     unit = experiment.file.volume.unit
     write_particles(particles_file(out, index), result.particles, with_chances=bool(result.doubt))
     if result.volume is not None:
         write_volume(volume_file(out, index), result.volume, experiment.grid, unit, settings.method)
-    if draw:
+    if is_first:
+        keep_model(out, settings)
         _draw(out / f"overview_{index:06d}.png", result, experiment, f"{settings.method}, frame {index}")
     refusal_picture(out, index).unlink(missing_ok=True)

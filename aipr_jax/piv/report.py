@@ -3,10 +3,10 @@
 import base64
 import io
 import json
+import logging
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import h5netcdf
 import numpy as np
@@ -14,14 +14,18 @@ from matplotlib.figure import Figure
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.atomic import replacing
-from aipr_jax.io.ledger import Record, differences, read_record
+from aipr_jax.io.guard import refuse_to_replace
+from aipr_jax.io.records import Record, differences, read_record, releases
 from aipr_jax.io.vectors import read_field
 from aipr_jax.piv.field_plots import draw_planes, draw_series
-from aipr_jax.piv.run_record import RECORD_FILE
+from aipr_jax.piv.findings import findings
+from aipr_jax.piv.run_record import RECORD_FILE, essence
 from aipr_jax.piv.series import SERIES_FILE, VELOCITY_RECORD, field_file, units_of
 from aipr_jax.velocimetry.derived import vorticity
 
-REPORT_FILE = "report.html"
+log = logging.getLogger(__name__)
+
+REPORT_FILE, REPORT_MARK = "report.html", "<title>aipr_jax: "
 _STYLE = (
     "body{font:16px/1.5 system-ui,sans-serif;max-width:75rem;margin:2rem auto;padding:0 1rem;"
     "color:#222;background:#fff}"
@@ -49,8 +53,17 @@ def _picture(title: str, content: Figure | bytes) -> str:
     return f'<h2>{title}</h2><img alt="{title}" src="data:image/png;base64,{encoded}">'
 
 
+def _list(title: str, lines: list[str]) -> str:
+    return f"<h2>{title}</h2><ul>{''.join(f'<li>{escape(line)}' for line in lines)}</ul>" if lines else ""
+
+
+def _even_pairs(record: Record) -> list[Record]:
+    uneven = {pair["index"] for pair in record.get("uneven_pairs", [])}
+    return [pair for pair in record["pairs"] if pair["index"] not in uneven]
+
+
 def _fields(out: Path, record: Record) -> Iterator[str]:
-    pairs, units = record["pairs"], units_of(record)
+    pairs, units = _even_pairs(record), units_of(record)
     field, name = read_field(field_file(out, pairs[0]["index"])), units.quantity.capitalize()
 
     def magnitudes(title: str, vectors: np.ndarray, shown: np.ndarray) -> str:
@@ -66,11 +79,11 @@ def _fields(out: Path, record: Record) -> Iterator[str]:
     if len(pairs) > 1 and (out / SERIES_FILE).exists():
         with h5netcdf.File(out / SERIES_FILE) as file:
             mean, rms = (np.stack([file[f"{axis}_{kind}"][...] for axis in "uvw"], -1) for kind in ("mean", "rms"))
-        yield magnitudes(f"Mean of {len(pairs):,} pairs", mean, mean)
+            count = (file["time_steps"][...] == 1).sum() if "time_steps" in file else len(file["t"])
+        yield magnitudes(f"Mean of {count:,} pairs", mean, mean)
         yield magnitudes("Rms about that mean", mean, rms)
-    yield _picture(
-        "Per pair", draw_series([pair | pair["vectors"] for pair in pairs], _PAIR_CURVES, "pair, by its first frame")
-    )
+    entries = [pair | pair["vectors"] for pair in record["pairs"]]
+    yield _picture("Per pair", draw_series(entries, _PAIR_CURVES, "pair, by its first frame"))
 
 
 def _with_movement(frame: Record) -> Record:
@@ -78,7 +91,7 @@ def _with_movement(frame: Record) -> Record:
     return frame | {"moved": np.linalg.norm(shifts, axis=1).max()} if shifts else frame
 
 
-def _summary(run: Record, flow: Record | None) -> Iterator[tuple[str, str]]:
+def _summary(run: Record, flow: Record) -> Iterator[tuple[str, str]]:
     frames, grid = run["frames"], run["settings"]["grid"]
     yield "Volume", f"{' × '.join(map(str, grid['shape'][::-1]))} voxels of {grid['voxel_size']:g} {grid['unit']}"
     yield (
@@ -86,19 +99,39 @@ def _summary(run: Record, flow: Record | None) -> Iterator[tuple[str, str]]:
         f"{len(frames):,} by {run['settings']['method']}, "
         f"with {np.mean([f['particles'] for f in frames]):,.0f} particles each",
     )
+    hand = (flow or run).get("handedness", "unknown")
+    yield "Axes", "their handedness cannot be told from the cameras" if hand == "unknown" else f"{hand}-handed"
+    yield "Made by", f"aipr_jax {' and '.join(releases(run, 'frames'))}"
     if flow:
-        settings, pairs = flow["settings"], flow["pairs"]
+        settings, pairs = flow["settings"], _even_pairs(flow)
         timing = f"dt = {settings['dt']:g} s" if settings["dt"] else "no dt, so displacement per frame"
-        yield "Pairs", f"{len(pairs):,} by {settings['technique']}; {settings['pairing']}; {timing}"
+        yield "Pairs", f"{len(flow['pairs']):,} by {settings['technique']}; {settings['pairing']}; {timing}"
         counts = {flag: sum(pair["vectors"][flag] for pair in pairs) for flag in pairs[0]["vectors"]}
         yield "Vectors", ", ".join(f"{count / sum(counts.values()):.1%} {flag}" for flag, count in counts.items())
 
 
-def write_report(out: Path | str) -> Path:
-    """Writes report.html into a folder of `reconstruct` or `velocity`."""
+def _flow(out: Path, run: Record) -> Record:
+    """The content of velocity.json, if it is of these frames."""
+    if not (out / VELOCITY_RECORD).exists():
+        return {}
+    try:
+        flow = read_record(out / VELOCITY_RECORD, "pairs")
+    except InputError as error:
+        log.warning("%s; the report shows no velocities", error)
+        return {}
+    if differences(essence(flow["settings"]["reconstruction"]), essence(run["settings"])):
+        log.warning("the velocities in %s are of earlier frames, and the report leaves them out", out)
+        return {}
+    return flow
+
+
+def write_report(out: Path | str, *, overwrite: bool = False) -> Path:
+    """Writes report.html into a folder of `reconstruct` or `velocity`. Only `overwrite` replaces another's page."""
     out = Path(out)
     run = read_record(out / RECORD_FILE, "frames")
-    flow: Any = read_record(out / VELOCITY_RECORD, "pairs") if (out / VELOCITY_RECORD).exists() else {}
+    if not overwrite:
+        refuse_to_replace([out / REPORT_FILE], REPORT_MARK)
+    flow = _flow(out, run)
     if not run["frames"]:
         raise InputError(f"{out} holds no finished frames")
     failures = [
@@ -107,15 +140,16 @@ def write_report(out: Path | str) -> Path:
         for f in own.get("failed", [])
     ]
     failures += [f"Frame {f['index']} is doubtful, and kept: {f['doubtful']}" for f in run["frames"] if "doubtful" in f]
-    flow = flow if flow.get("pairs") and not differences(flow["settings"]["reconstruction"], run["settings"]) else None
-    title = escape(f"aipr_jax: {out.resolve().name}")
+    flow = flow if flow.get("pairs") else {}
+    notes = [*findings(run, "frames"), *(findings(flow, "pairs") if flow else ())]
+    name = escape(out.resolve().name)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><table>",
+        f"{REPORT_MARK}{name}</title><style>{_STYLE}</style><h1>aipr_jax: {name}</h1><table>",
         *(f"<tr><th>{name}<td>{escape(value)}" for name, value in _summary(run, flow)),
-        f"</table><h2>{len(failures):,} failed</h2><ul>" if failures else "</table>",
-        *(f"<li>{escape(failure)}" for failure in failures[:200]),
-        "</ul>" if failures else "",
+        "</table>",
+        _list("Warnings", [f"{note[0].upper()}{note[1:]}." for note in notes]),
+        _list(f"{len(failures):,} failed", failures[:200]),
         *(_fields(out, flow) if flow else []),
         _picture("Per frame", draw_series([_with_movement(frame) for frame in run["frames"]], _FRAME_CURVES, "frame")),
         *(_picture("Particles and residuals", path.read_bytes()) for path in sorted(out.glob("overview_*.png"))[:1]),

@@ -55,9 +55,9 @@ class VelocitySettings:
         pairing: Frames 0-1, 1-2, ... or 0-1, 2-3, ...; in place of the experiment file's.
         spacing: Voxels between vectors; somewhat fewer than between the particles if not given.
         window: Voxels across a correlation window; four spacings if not given.
-        max_shift: The largest displacement to look for, in voxels. If not given, tracking widens its search until it
-            finds the flow, and correlation takes 16.
+        max_shift: A limit on the displacement to look for, in voxels. By default it is found from the particles.
         divergence_free: Fit an incompressible field to the tracked particles.
+        check_steps: Reject pairs in which the particles show a repeated or a dropped frame.
     """
 
     technique: Literal["tracking", "correlation"] | None = None
@@ -66,6 +66,7 @@ class VelocitySettings:
     window: int | None = None
     max_shift: float | None = None
     divergence_free: bool = False
+    check_steps: bool = True
 
     def __post_init__(self) -> None:
         if self.technique not in (None, "tracking", "correlation") or self.pairing not in (None, *get_args(Pairing)):

@@ -10,8 +10,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from aipr_jax.errors import InputError
 from aipr_jax.io.atomic import check_writable
-from aipr_jax.io.history import write_history
+from aipr_jax.io.guard import refuse_to_replace
+from aipr_jax.io.history import CURVE_FILE, METRICS_FILE, write_history
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.models.inference import predict
 from aipr_jax.models.particle_net import ParticleNet, Variables, dice_loss
@@ -29,6 +31,20 @@ from aipr_jax.training.step import Loss, Tree
 _TRAINING, _VALIDATION, _BATCHES = range(3)  # separate random streams
 _HELD_OUT = 4  # fields
 _CURVES = {"loss": "training loss", "validation_q": "validation Q"}
+
+
+def _checkpoints(out: Path, stage: int) -> Path:
+    return out / "checkpoints" / f"stage_{stage + 1}"
+
+
+def _check_out(out: Path, schedule: Schedule) -> None:
+    """The files in `out` are this training's own only if it has checkpoints there, and no more stages than it now."""
+    if not any(_checkpoints(out, 0).glob("[0-9]*")):
+        refuse_to_replace(out / name for name in (MODEL_FILE, METRICS_FILE, CURVE_FILE))
+    if (out / MODEL_FILE).exists() and _checkpoints(out, schedule.stages).exists():
+        stages = len(list(out.glob("checkpoints/stage_*")))
+        raise InputError(f"{out} holds a training of {stages} stages: give at least as many --stages, or another --out")
+    check_writable(out / MODEL_FILE)
 
 
 @dataclass(frozen=True)
@@ -78,7 +94,7 @@ class _Run:
             task,
             start["params"],
             start.get("batch_stats", {}),
-            self.out / "checkpoints" / f"stage_{stage + 1}",
+            _checkpoints(self.out, stage),
             steps=schedule.steps,
             checkpoint_every=schedule.checkpoint_every,
             seed=schedule.seed,
@@ -94,7 +110,7 @@ def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress
     Leaves model.safetensors, metrics.csv and learning_curve.png there. With several processes, all call this alike.
     """
     run = _Run(recipe, schedule, Path(out), on_progress, [])
-    check_writable(run.out / MODEL_FILE)
+    _check_out(run.out, schedule)
     stages = (_train_aipr(run),) if schedule.method == "aipr" else tuple(_train_loop(run))
     model = Model(schedule.method, stages, recipe.description, asdict(schedule))
     if jax.process_index() == 0:

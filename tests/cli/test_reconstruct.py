@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,13 @@ from PIL import Image
 
 from aipr_jax import load_experiment, match_particles, quality, render_volume
 from aipr_jax.cli import main
+from aipr_jax.piv import pipeline, recognition
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes longer than reconstructing."""
+    monkeypatch.setattr(pipeline, "draw_overview", lambda *_: None)
 
 
 def run(experiment, *options, method="sf-mart"):
@@ -54,17 +64,57 @@ def test_result_files(experiment, scenes, method):
     assert finished(experiment) == [1]
 
 
-def test_a_run_resumes_and_never_mixes_or_replaces_results_unasked(experiment, capsys):
-    first = run(experiment, "--frames", "0") / "particles_000000.csv"
-    written = first.stat().st_mtime_ns
-    run(experiment)
-    assert finished(experiment) == [0, 1, 2]
-    assert "another iterations" in failure(capsys, experiment, "--iterations", "3")
+def written(out):
+    return [path.stat().st_mtime_ns for path in sorted(out.glob("particles_*"))]
+
+
+def test_a_run_resumes_and_never_mixes_or_replaces_results_unasked(experiment, capsys, undrawn):
+    (first,) = written(out := run(experiment, "--frames", "0"))
+    before = written(run(experiment))
+    assert finished(experiment) == [0, 1, 2] and before[0] == first
+    message = failure(capsys, experiment, "--iterations", "3")
+    assert "another iterations (10 there, 3 here)" in message and "replace all frames there (3)" in message
+    assert "without --frames" in failure(capsys, experiment, "--overwrite", "--no-volume", "--frames", "2:")
     tifffile.imwrite(image := experiment.parent / "cam1" / "frame_0002.tif", tifffile.imread(image) * 2)
-    assert "frame 2 have changed" in failure(capsys, experiment)
-    assert first.stat().st_mtime_ns == written
-    out = run(experiment, "--overwrite", "--no-volume", "--frames", "2:")
-    assert sorted(p.name for p in out.glob("[pv]*")) == ["particles_000002.csv"]
+    for options in ((), ("--overwrite", "--frames", "0")):
+        message = failure(capsys, experiment, *options)
+        assert "frame 2 have changed" in message and "--overwrite --frames 2:3 " in message
+    assert written(out) == before
+    after = written(run(experiment, "--overwrite", "--frames", "2:3"))
+    assert after[:2] == before[:2] and after[2] > before[2] and finished(experiment) == [0, 1, 2]
+    run(experiment, "--overwrite", "--no-volume")
+    assert min(written(out)) > after[2] and not list(out.glob("volume*"))
+
+
+def test_a_long_copy_is_known_by_a_few_frames(experiment, monkeypatch):
+    for folder in experiment.parent.glob("cam?"):
+        for index in range(3, 60):
+            shutil.copy(folder / f"frame_000{index % 3}.tif", folder / f"frame_{index:04d}.tif")
+    loaded, reads = load_experiment(experiment), []
+    done = {i: {"stamp": "of the original", "content": recognition.digest(loaded.read_frame(i))} for i in range(60)}
+    read = type(loaded).read_frame
+    monkeypatch.setattr(type(loaded), "read_frame", lambda self, index: reads.append(index) or read(self, index))
+    monkeypatch.setattr(recognition, "MOST_PIXELS", 8 * loaded.valid.size)
+    assert recognition.changed_frames(loaded, done, None) == [] and len(reads) <= 8
+    other = {index: entry | {"content": "another"} for index, entry in done.items()}
+    assert recognition.changed_frames(loaded, other, None) == list(range(60)) and len(reads) <= 16
+    tifffile.imwrite(image := experiment.parent / "cam2" / "frame_0033.tif", tifffile.imread(image) + 1)
+    assert recognition.changed_frames(loaded, done | {60: done[0]}, None) == [33, 60]
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [("reconstruct", name) for name in ("run.json", "particles_000001.csv", "refused_000000.png")]
+    + [("velocity", name) for name in ("run.json", "velocity.json", "report.html", "velocity.nc")]
+    + [("velocity", "velocity.vtkhdf.series"), ("demo", "demo.png"), ("demo", "scene/truth_000000.csv")]
+    + [("train", name) for name in ("model.safetensors", "metrics.csv", "learning_curve.png")],
+)
+def test_a_users_own_file_is_not_replaced(stored, tmp_path, error_of, command, name):
+    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    mine.write_text('{"mine": 1}')
+    message = error_of(command, *[stored] * (command in ("reconstruct", "velocity")), "--out", tmp_path)
+    assert name.split("/")[0] in message and mine.read_text() == '{"mine": 1}'
+    assert [Path(folder, file) for folder, _, files in os.walk(tmp_path) for file in files] == [mine]
 
 
 DAMAGE = {
@@ -79,7 +129,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("index", [0, 1])
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_a_bad_frame_is_named_and_the_others_are_done(experiment, capsys, cause, index):
+def test_a_bad_frame_is_named_and_the_others_are_done(experiment, capsys, cause, index, undrawn):
     DAMAGE[cause](path := experiment.parent / "cam3" / f"frame_000{index}.tif")
     message = failure(capsys, experiment)
     assert str(path) in message and cause in message

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import re
@@ -7,6 +9,7 @@ import sys
 import pytest
 
 from aipr_jax import InputError
+from aipr_jax.io import presence
 from aipr_jax.io.ledger import Kind, Ledger
 
 # Three items can only pass the barrier together, and so must be on three devices at once.
@@ -29,8 +32,25 @@ def test_frames_spread_over_local_devices(tmp_path):
     assert sorted(f["device"] for f in json.loads((tmp_path / "r.json").read_text())["frames"]) == [0, 0, 1, 1, 2, 2]
 
 
-def test_simultaneous_runs_merge_but_never_mix(tmp_path):
-    kind = Kind(tmp_path / "r.json", "frames", str, lambda i: [tmp_path / f"{i}.out"], re.compile(r"\d\.out"))
+@pytest.fixture
+def kind(tmp_path, monkeypatch):
+    """On a file system without locks."""
+
+    def no_flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_flock)
+    return Kind(tmp_path / "r.json", "frames", str, lambda i: [tmp_path / f"{i}.out"], re.compile(r"\d\.out"))
+
+
+def finish(run, *indices):
+    with run:
+        for index in indices:
+            run.commit(index, {}, lambda _, index=index: run.kind.files(index)[0].touch())
+    return run
+
+
+def test_simultaneous_runs_merge_but_never_mix(kind):
     first, second, stranger = (Ledger(kind, {"method": method}) for method in "aab")
     with first, second:
         assert [run.settle("spacing", lambda run=run: 8 if run is first else 6) for run in (first, second)] == [8, 8]
@@ -41,3 +61,42 @@ def test_simultaneous_runs_merge_but_never_mix(tmp_path):
         with pytest.raises(InputError, match="another run"), Ledger(kind, {}, overwrite=True):
             pass
     assert Ledger(kind, {"method": "a"}).pending(range(5)) == [4] and len(kind.all_files()) == 4
+
+
+def test_a_living_run_is_waited_for_and_a_killed_one_is_not(kind, monkeypatch):
+    with Ledger(kind, {}), finish(Ledger(kind, {}), 0).last_to_leave() as is_last:
+        assert not is_last
+    monkeypatch.setattr(presence, "PATIENCE", 0.1)
+    run = finish(Ledger(kind, {}), 1)
+    (marker := kind.path.with_name(".r.json.0123.running")).write_text("4242\nanother-host\n")
+    with run.last_to_leave() as is_last:
+        assert is_last and not marker.exists()
+
+
+def test_each_item_says_which_release_made_it(kind):
+    ours = finish(Ledger(kind, {}), 0).record["aipr_jax"]
+    older = {"aipr_jax": "0.0.1", "frames": [{"index": 0, "stamp": "0"}]}
+    kind.path.write_text(json.dumps(json.loads(kind.path.read_text()) | older))
+    assert finish(Ledger(kind, {})).record["aipr_jax"] == "0.0.1"
+    first, second = Ledger(kind, {}), Ledger(kind, {})
+    finish(first, 1), finish(second, 2)
+    assert [frame["aipr_jax"] for frame in json.loads(kind.path.read_text())["frames"]] == ["0.0.1", ours, ours]
+
+
+@pytest.mark.parametrize("asked", [None, [1]])
+def test_nothing_is_overwritten_until_there_is_something_better(kind, asked):
+    finish(Ledger(kind, {}), 0, 1)
+    before = kind.path.read_text()
+    with Ledger(kind, {}, overwrite=True, asked=asked) as run:
+        run.fail(1, InputError("bad"))
+    assert kind.path.read_text() == before and len(kind.all_files()) == 2
+    finish(Ledger(kind, {}, overwrite=True, asked=asked), 1)
+    assert Ledger(kind, {}).pending([0, 1]) == ([] if asked else [0])
+
+
+def test_keys_at_their_defaults_are_no_other_settings(kind):
+    finish(Ledger(kind, {"cameras": [{"crop": None, "exclude": []}], "solids": None}), 0)
+    assert Ledger(kind, {"cameras": [{}]}).pending([0]) == []
+    for other in ({"cameras": [{"pages": 0}]}, {"cameras": [{}], "solids": "a"}, {}):
+        with pytest.raises(InputError, match="another"):
+            Ledger(kind, other)
