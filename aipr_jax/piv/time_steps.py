@@ -22,6 +22,7 @@ _FLAT = 1e-4  # share of 3 × 3 patches within one count; noise of two counts le
 _FIRST_FAULT, _NEXT_FAULT, _TERM = 3.5, 1.5, 1.25  # times better that a curve must fit, to be allowed each of these
 _ROUGHNESS = 0.015  # share of the speed within which every fit is as good
 _LONG_PAIR = 0.6  # weight of a pair of several steps, whose fastest particles may be lost
+_LONGER = 1.3  # times as far as a neighbour, that a pair of several steps must at least have moved
 _PERIODS = 1 / np.linspace(1 / 12, 1 / 3.5, 18)  # frames, of pulsations too quick for a polynomial
 
 
@@ -63,21 +64,29 @@ def likeliest_steps(shifts: np.ndarray) -> np.ndarray:
     """(pairs,) time steps, from how far the flow has moved in each of three or more successive pairs."""
     steps, misfits, costs = _explanations(len(shifts))
     roughness = np.linalg.norm(misfits @ shifts, axis=1) + _ROUGHNESS * np.median(abs(shifts))
-    return steps[(costs * roughness).argmin()]
+    beside = np.pad(abs(shifts), 1, constant_values=np.inf)
+    is_long = abs(shifts) > _LONGER * np.minimum(beside[:-2], beside[2:])
+    return steps[np.where(((steps > 1) & ~is_long).any(1), np.inf, costs * roughness).argmin()]
 
 
 def _steps_of_window(fields: np.ndarray) -> np.ndarray:
     """(pairs,) time steps of (pairs, nodes, 3) displacements in voxels, which are NaN where there is none."""
     even, lengths = np.ones(len(fields), int), np.linalg.norm(fields, axis=-1)
-    known = np.isfinite(lengths)
-    middle = np.take_along_axis(np.sort(lengths, 0), known.sum(0)[None] // 2, 0)[0]
-    usual = np.where(2 * known.sum(0) > len(fields), middle, 0)
+    known = np.isfinite(lengths).sum(0)
+    usual = np.take_along_axis(np.sort(lengths, 0), (known[None] - 1) // 2, 0)[0]
+    usual[2 * known <= len(fields)] = 0
     moving = usual > max(_STILL, _FAST * np.quantile(usual, 0.998))
-    expected, fields = known[:, moving] @ usual[moving], np.nan_to_num(fields[:, moving]).reshape(len(fields), -1)
-    if not expected.all():
+    fields, lengths = fields[:, moving], lengths[:, moving]
+    if not moving.any():
         return even
-    shifts = np.nansum(lengths[:, moving], 1) / expected
-    directions = fields / np.maximum(np.linalg.norm(fields, axis=1, keepdims=True), _STILL)
+    # Each pair is compared with the most ordinary one, node by node and by the median, as some vectors are wild.
+    ordinary = lengths[np.isclose(lengths, usual[moving], rtol=0.2).sum(1).argmax()]
+    ratios = lengths / np.maximum(ordinary, _STILL)
+    if not np.isfinite(ratios).any(1).all():
+        return even
+    shifts, units = np.nanmedian(ratios, 1), fields / np.maximum(lengths[..., None], _STILL)
+    directions = np.nan_to_num(units).reshape(len(fields), -1)
+    directions /= np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1)
     cosines, lead = directions @ directions.T, 0
     for j in range(1, len(shifts)):  # a flow that reverses goes smoothly through zero
         shifts[j] *= np.copysign(1, shifts[lead]) * (-1 if cosines[lead, j] < -_ALIKE else 1)

@@ -12,13 +12,7 @@ from PIL import Image
 
 from aipr_jax import load_experiment, match_particles, quality, render_volume
 from aipr_jax.cli import main
-from aipr_jax.piv import pipeline, recognition
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Drawing takes longer than reconstructing."""
-    monkeypatch.setattr(pipeline, "draw_overview", lambda *_: None)
+from aipr_jax.piv import demo, recognition
 
 
 def run(experiment, *options, method="sf-mart"):
@@ -68,7 +62,7 @@ def written(out):
     return [path.stat().st_mtime_ns for path in sorted(out.glob("particles_*"))]
 
 
-def test_a_run_resumes_and_never_mixes_or_replaces_results_unasked(experiment, capsys, undrawn):
+def test_a_run_resumes_and_never_mixes_or_replaces_results_unasked(experiment, capsys, quick):
     (first,) = written(out := run(experiment, "--frames", "0"))
     before = written(run(experiment))
     assert finished(experiment) == [0, 1, 2] and before[0] == first
@@ -129,7 +123,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("index", [0, 1])
 @pytest.mark.parametrize("cause", DAMAGE)
-def test_a_bad_frame_is_named_and_the_others_are_done(experiment, capsys, cause, index, undrawn):
+def test_a_bad_frame_is_named_and_the_others_are_done(experiment, capsys, cause, index, quick):
     DAMAGE[cause](path := experiment.parent / "cam3" / f"frame_000{index}.tif")
     message = failure(capsys, experiment)
     assert str(path) in message and cause in message
@@ -179,3 +173,15 @@ def test_one_stack_with_crops_masks_and_windows_habits(experiment, scenes):
     assert_allclose(loaded.read_frame(2), scenes[2].images)
     assert (~loaded.valid).sum((1, 2)).tolist() == [6, 51, 6, 6] and not loaded.valid[1, 4, 8]
     assert loaded.grid == scenes[0].grid
+
+
+def test_a_second_demo_keeps_edits_and_a_shorter_training_keeps_the_model(scenes, tmp_path, error_of):
+    demo._store(scenes[0], scene := tmp_path / "scene")
+    (scene / "experiment.toml").write_text("edited")
+    (scene / "cam2" / "frame_0000.tif").unlink()
+    demo._store(scenes[0], scene)
+    assert (scene / "experiment.toml").read_text() == "edited" and len(list(scene.glob("cam?/*.tif"))) == 4
+    for stage in "123":
+        (tmp_path / "checkpoints" / f"stage_{stage}" / "10").mkdir(parents=True)
+    (tmp_path / "model.safetensors").touch()
+    assert "a training of 3 stages" in error_of("train", "--out", tmp_path, "--stages", "2")

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import shutil
 import socket
@@ -17,7 +16,6 @@ from numpy.testing import assert_allclose
 
 import aipr_jax
 from aipr_jax.cli import main
-from aipr_jax.piv import pipeline, report
 from aipr_jax.piv.model import save_model
 from aipr_jax.synthetic.scenes import photograph
 
@@ -35,27 +33,12 @@ def run(experiment, *options, out="out"):
     return xarray.load_dataset(experiment.parent / out / "velocity.nc", engine="h5netcdf")
 
 
-@contextlib.contextmanager
-def no_pictures():
-    """Drawing takes longer than measuring."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pipeline, "draw_overview", lambda *_: None)
-        patch.setattr(report, "_fields", lambda *_: ())
-        patch.setattr(report, "draw_series", lambda *_: b"")
-        yield
-
-
-@pytest.fixture
-def undrawn():
-    with no_pictures():
-        yield
-
-
 @pytest.fixture(scope="module")
-def whole(stored, tmp_path_factory):
+def whole(stored, tmp_path_factory, hurry):
     """An experiment with all its results in `out`."""
     experiment = shutil.copytree(stored.parent, tmp_path_factory.mktemp("whole") / "e") / stored.name
-    with no_pictures():
+    with pytest.MonkeyPatch.context() as patch:
+        hurry(patch)
         run(experiment, *MLOS)
     return experiment
 
@@ -105,7 +88,7 @@ def test_without_dt_it_is_a_displacement(unbroken):
     assert_allclose([unbroken[name].median() for name in "uvw"], SHIFT, atol=0.005)
 
 
-def test_parts_add_up_and_other_settings_are_refused(experiment, unbroken, error_of, undrawn):
+def test_parts_add_up_and_other_settings_are_refused(experiment, unbroken, error_of, quick):
     assert run(experiment, *MLOS, "--frames", "2:").first_frame.values.tolist() == [2, 3]
     (experiment.parent / "out" / "velocity_000003.vtkhdf").unlink()
     assert run(experiment, "--pairing", "time-resolved").identical(unbroken)
@@ -124,7 +107,7 @@ def test_parts_add_up_and_other_settings_are_refused(experiment, unbroken, error
 
 
 def test_a_copy_is_known_by_its_content_and_a_changed_frame_costs_its_own_pairs(
-    whole, unbroken, tmp_path, error_of, undrawn
+    whole, unbroken, tmp_path, error_of, quick
 ):
     experiment, out = copy_without_times(whole.parent, tmp_path / "e"), tmp_path / "e" / "out"
     (tmp_path / "e" / "cam1").rename(tmp_path / "e" / "left")
@@ -138,7 +121,7 @@ def test_a_copy_is_known_by_its_content_and_a_changed_frame_costs_its_own_pairs(
     assert times(out, "volume_*")[4] > volumes[4] and times(out, "velocity_*")[3] > fields[3]
 
 
-def test_a_copy_of_the_first_releases_folder_is_known_by_its_particles(tmp_path, error_of, undrawn):
+def test_a_copy_of_the_first_releases_folder_is_known_by_its_particles(tmp_path, error_of, quick):
     experiment = copy_without_times(Path(__file__).parents[1] / "stored" / "version_1", tmp_path / "e")
     fields = times(out := tmp_path / "e" / "result", "velocity_*")
     assert run(experiment, "--spacing", "8", out="result").sizes["t"] == 1 and times(out, "velocity_*") == fields
@@ -146,7 +129,7 @@ def test_a_copy_of_the_first_releases_folder_is_known_by_its_particles(tmp_path,
     assert "frame 1 have changed" in error_of("velocity", experiment, "--out", out, "--spacing", "8")
 
 
-def test_velocity_goes_on_with_the_users_model(experiment, error_of, undrawn):
+def test_velocity_goes_on_with_the_users_model(experiment, error_of, quick):
     shipped, out = aipr_jax.load_model("aipr"), experiment.parent / "out"
     save_model(
         mine := replace(shipped, stages=jax.tree.map(lambda a: a * 1.001, shipped.stages)), path := out.parent / "m"
@@ -163,7 +146,7 @@ def test_velocity_goes_on_with_the_users_model(experiment, error_of, undrawn):
     assert "the same --model" in error_of("velocity", experiment, "--out", out, *options[2:])
 
 
-def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, undrawn):
+def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, quick):
     """Its axes are left-handed, its first frame is nearly empty, one is repeated and one was dropped."""
     scene, conditions, frames = scenes[0], aipr_jax.Conditions(ppp=0.04), []
     for t in (0, 1, 1, 2, 3, 5, 6):
@@ -200,7 +183,7 @@ def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, undrawn):
     assert_allclose(data.w.median(("z", "y", "x")), [0, -0.05, -0.05, -0.1, -0.05], atol=0.002)
 
 
-def test_a_hole_is_reported(whole, tmp_path, capsys, undrawn):
+def test_a_hole_is_reported(whole, tmp_path, capsys, quick):
     experiment = shutil.copytree(whole.parent, tmp_path / "e") / whole.name
     for index in (1, 2):
         with h5py.File(tmp_path / "e" / "out" / f"velocity_00000{index}.vtkhdf", "r+") as file:
@@ -224,7 +207,7 @@ def test_solids_count_among_the_settings(whole, tmp_path, error_of):
         assert "another solids" in message and f"all {redone}" in message
 
 
-def test_a_bad_frame_costs_only_its_own_pairs(experiment, error_of, undrawn):
+def test_a_bad_frame_costs_only_its_own_pairs(experiment, error_of, quick):
     (experiment.parent / "cam2" / "frame_0001.tif").write_bytes(b"II*\0")
     assert "frame_0001.tif" in error_of("velocity", experiment, "--out", experiment.parent / "out", *MLOS)
     record = json.loads((experiment.parent / "out" / "velocity.json").read_text())
@@ -233,7 +216,7 @@ def test_a_bad_frame_costs_only_its_own_pairs(experiment, error_of, undrawn):
     ).read_text("utf-8")
 
 
-def test_no_pair_spans_a_gap_and_uneven_frames_are_not_assumed_even(experiment, error_of, undrawn):
+def test_no_pair_spans_a_gap_and_uneven_frames_are_not_assumed_even(experiment, error_of, quick):
     for folder in experiment.parent.glob("cam?"):
         (folder / "frame_0002.tif").unlink()
     assert run(experiment, *MLOS).t.values.tolist() == [0.5, 3.5]
@@ -245,7 +228,7 @@ def test_no_pair_spans_a_gap_and_uneven_frames_are_not_assumed_even(experiment, 
     )
 
 
-def test_two_processes_share_the_frames_and_the_folder(experiment, unbroken, undrawn):
+def test_two_processes_share_the_frames_and_the_folder(experiment, unbroken, quick):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

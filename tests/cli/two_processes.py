@@ -5,6 +5,7 @@ import sys
 import jax
 
 import aipr_jax
+from aipr_jax.piv import report
 
 if __name__ == "__main__":
     experiment, out, port, process = sys.argv[1:]
@@ -13,4 +14,5 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
+    report._fields = lambda *_: ()  # drawing them takes longer than the rest
     aipr_jax.velocity(experiment, out, aipr_jax.VelocitySettings(pairing="time-resolved"), method="mlos")

@@ -42,6 +42,7 @@ def found_in(steps, shape, speed):
         fields.append(
             sum(SPEEDS[speed](t) * SHAPES[shape](t) / 4 for t in instants) + rng.normal(0, 0.05, (*X.shape, 3))
         )
+        fields[-1][rng.random(X.shape) < 0.01] = rng.normal(0, 50, 3)
         fields[-1][rng.random(X.shape) < 0.2] = np.nan
     return count_steps(range(len(steps)), fields.__getitem__)
 
