@@ -156,6 +156,8 @@ class Ledger:
             self.done.pop(index, None)
             self.failed[index] = {"index": index, "error": str(error)}
             self._own.add(index)
+            if not (self.is_replacing or self.kind.path.exists()):  # it shows other runs whose the folder's files are
+                self.save()
 
     def save(self) -> None:
         with self._mutex, self._lock:
