@@ -1,106 +1,113 @@
 """Fits a camera to markers of known position, choosing the model that the markers support."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
+from aipr_jax.calibration.approximation import CLOSE, approximate
+from aipr_jax.calibration.optics import Optics
+from aipr_jax.calibration.physical import leverages, physical_cameras, some_of
+from aipr_jax.calibration.polynomial import MarkerFit as MarkerFit
+from aipr_jax.calibration.polynomial import expected_errors, polynomial_fits, shows_curvature
 from aipr_jax.errors import InputError
-from aipr_jax.geometry.camera import DEGREES, QUARTIC, Camera, matrix_camera
 from aipr_jax.geometry.grid import box_lattice
 
-_DEGREES = DEGREES[:QUARTIC]
-_MODELS = {1: "pinhole", 2: "pinhole + quadratic", 3: "pinhole + cubic", 4: "pinhole + quartic"}
-FARTHEST = 1e12  # LAPACK can loop for ever once something overflows
-_FEWEST_MARKERS = 8
+Model = TypeVar("Model")
+
 _WORTHWHILE = 0.98  # a larger model must cut the expected error by this factor
-_MARKERS_PER_TERM = 2.5
+_SURELY_CURVED = 0.85  # and a cylinder by this, since a false one extrapolates badly
+_PERFECT = 1e-3  # pixels
+_GOOD = 0.01  # pixels, below which only an unseen curvature is a reason to try physical models
+_TIGHT = 1.05  # expected error in use over that at the markers, up to which a pinhole needs no help
+_MOST_MARKERS = 4000  # that a physical model is fitted to
+_BEFORE_CAUSTIC = 0.68  # of a cylinder's radius. Past 1 / index, rays cross and a point can have two images
 
 
-@dataclass(frozen=True)
-class MarkerFit:
-    camera: Camera
-    model: str
-    residuals: np.ndarray  # (n, 2) marker pixels minus the camera's
-    held_out_rms: float  # pixels, each marker predicted from the others
-    bounds: np.ndarray  # (3, 2) the box around the markers
-
-    @property
-    def rms(self) -> float:
-        """Root mean square distance between markers and camera, in pixels."""
-        return float(np.sqrt((self.residuals**2).sum(1).mean()))
+def surroundings(points: np.ndarray) -> np.ndarray:
+    """(3, 2) bounds where a camera from these markers is likely to be used: a plate serves a volume well beyond it."""
+    low, high = points.min(0), points.max(0)
+    return ((low + high) / 2)[:, None] + np.outer(np.maximum(high - low, (high - low).max() / 2) / 2, [-1, 1])
 
 
-def fit_camera(points: np.ndarray, pixels: np.ndarray, volume: np.ndarray | None = None) -> MarkerFit:
-    """Fits (n, 3) world points to their (n, 2) pixels (column, row).
-
-    A pinhole gets polynomial corrections of rising degree for as long as they predict left-out markers better.
-    Terms that the markers cannot show, such as Z² on two planes, are left out whichever way the planes lie.
-    Given the (3, 2) bounds of the `volume` in use, a model is also charged for how loosely the markers hold it there.
-    """
-    points, pixels = np.asarray(points, float), np.asarray(pixels, float)
-    _check_spread(points, pixels)
-    bounds = np.stack([points.min(0), points.max(0)], 1)
-    centre, scale = bounds.mean(1), np.ptp(bounds, axis=1) / 2
-    scaled = (points - centre) / scale
-    pinhole = matrix_camera(_projection_matrix(scaled, pixels), centre, scale)
-    design, design_in_use = pinhole.design(points), pinhole.design(points if volume is None else box_lattice(volume, 7))
-
-    best: MarkerFit | None = None
-    least_error = np.inf
-    basis = np.eye(QUARTIC)[:, :4]
-    for degree, name in _MODELS.items():
-        if degree > 1:
-            basis = np.c_[basis, _visible_terms(design, basis, degree)]
-        if best and len(points) < _MARKERS_PER_TERM * basis.shape[1]:
-            break
-        orthonormal, triangle = np.linalg.qr(design @ basis)
-        numerator = basis @ np.linalg.solve(triangle, orthonormal.T @ pixels)
-        residuals = pixels - design @ numerator
-        leverage = (orthonormal**2).sum(1, keepdims=True)
-        held_out = float(np.sqrt(((residuals / np.maximum(1 - leverage, 1e-6)) ** 2).sum(1).mean()))
-        looseness = (np.linalg.solve(triangle.T, (design_in_use @ basis).T) ** 2).sum(0).mean()
-        error = held_out * np.sqrt(1 + max(looseness - leverage.mean(), 0))
-        if best is None or (error < _WORTHWHILE * least_error and least_error > 1e-3):
-            best, least_error = (
-                MarkerFit(pinhole._replace(numerator=numerator), name, residuals, held_out, bounds),
-                error,
-            )
-    assert best is not None
+def _simplest(candidates: Iterable[tuple[Model, float]]) -> tuple[Model, float]:
+    """Of models by rising freedom and their expected errors, the last that is worth its while."""
+    best, *others = candidates
+    for other in others:
+        if other[1] < _WORTHWHILE * best[1] and best[1] > _PERFECT:
+            best = other
     return best
 
 
-def _check_spread(points: np.ndarray, pixels: np.ndarray) -> None:
-    if len(points) < _FEWEST_MARKERS:
-        raise InputError(f"{len(points)} markers are too few: a camera needs at least {_FEWEST_MARKERS}")
-    if not ((abs(points) < FARTHEST).all() and (abs(pixels) < FARTHEST).all()):
-        raise InputError(f"the markers hold values that are not finite, or past {FARTHEST:.0e}")
-    spread, axes = np.linalg.svd(points - points.mean(0), full_matrices=False)[1:]
-    depth = (points - points.mean(0)) @ axes[2]
-    off_plane = abs(depth - np.median(depth)) > np.ptp(depth) / 4
-    if spread[2] <= 2e-3 * spread[0] or off_plane.sum() < 2:
-        raise InputError("the markers lie in one plane, which cannot calibrate a volume: add a second depth")
-    extent = np.linalg.svd(pixels - pixels.mean(0), compute_uv=False)
-    if extent[1] <= 1e-3 * extent[0]:
-        raise InputError("the markers' pixels lie on one line: check which columns hold col and row")
+def fit_polynomial(points: np.ndarray, pixels: np.ndarray) -> MarkerFit:
+    """`fit_camera` without the physical models: quick, and as good among the markers unless a wall is curved."""
+    return _simplest(polynomial_fits(points, pixels, points))[0]
 
 
-def _projection_matrix(scaled: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    """The 3×4 direct linear transform, reweighted so that it minimises distances in pixels."""
-    middle, size = pixels.mean(0), pixels.std()
-    target = (pixels - middle) / size
-    affine = np.c_[scaled, np.ones(len(scaled))]
-    rows = np.concatenate([np.c_[np.kron(np.eye(2)[c], affine), -target[:, c, None] * scaled] for c in range(2)])
-    weight = np.ones(len(rows))
-    for _ in range(3):
-        solution = np.linalg.lstsq(rows * weight[:, None], target.T.ravel() * weight, rcond=None)[0]
-        weight = np.tile(1 / np.maximum(abs(1 + scaled @ solution[8:]), 1e-6), 2)
-    return np.array([[size, 0, middle[0]], [0, size, middle[1]], [0, 0, 1]]) @ np.append(solution, 1).reshape(3, 4)
+def fit_camera(
+    points: np.ndarray, pixels: np.ndarray, volume: np.ndarray | None = None, image_shape: tuple[int, ...] | None = None
+) -> MarkerFit:
+    """Fits (n, 3) world points to their (n, 2) pixels (column, row).
+
+    The models are a pinhole; a lens with square pixels, alone or behind a flat window or a cylinder's wall; and a
+    pinhole with polynomial corrections of rising degree. Each must predict left-out markers better than those before.
+    Given the (3, 2) bounds of the `volume` in use, a model is also charged for how loosely the markers hold it there.
+    The images' (rows, columns) tell about where the lens's axis is.
+    """
+    points, pixels = np.asarray(points, float), np.asarray(pixels, float)
+    in_use = points if volume is None else box_lattice(volume, 7)
+    pinhole, *corrected = polynomial_fits(points, pixels, in_use)
+    fit, error = _simplest([pinhole, *corrected])
+    plain = fit is pinhole[0] and corrected and error < _TIGHT * fit.held_out_rms
+    if plain or (error < _GOOD and (fit is pinhole[0] or shows_curvature(points))):
+        return fit
+    with contextlib.suppress(InputError, np.linalg.LinAlgError), np.errstate(all="ignore"):  # no lens is like that
+        (optics, held_out), own_error = _simplest(_physical_fits(points, pixels, in_use, image_shape, fit))
+        # A polynomial's error leaves out the terms that it cannot see, so a tie goes to the physical model.
+        if own_error < _WORTHWHILE * pinhole[1] and _WORTHWHILE * own_error < max(error, _PERFECT):
+            followed = _follow(optics, points, volume, max(CLOSE, held_out / 3), image_shape)
+            residuals = pixels - followed.camera.project(points)
+            lost = np.sqrt(max((residuals**2).sum(1).mean() - held_out**2, 0))
+            if _WORTHWHILE * np.hypot(own_error, lost) < error + CLOSE:
+                return MarkerFit(followed.camera, followed.model, residuals, np.hypot(held_out, lost), fit.bounds)
+    return fit
 
 
-def _visible_terms(design: np.ndarray, known: np.ndarray, degree: int) -> np.ndarray:
-    """(terms, k) combinations of this degree's monomials that differ, on the markers, from the `known` ones."""
-    block = np.eye(QUARTIC)[:, degree == _DEGREES]
-    lower, _ = np.linalg.qr(design @ known)
-    fresh = design @ block
-    _, strength, combinations = np.linalg.svd(fresh - lower @ (lower.T @ fresh), full_matrices=False)
-    return block @ combinations[strength > 0.03 * strength[0]].T
+def _physical_fits(
+    points: np.ndarray, pixels: np.ndarray, in_use: np.ndarray, image_shape: tuple[int, ...] | None, rival: MarkerFit
+) -> Iterator[tuple[tuple[Optics, float], float]]:
+    """Each model with its held-out error, and the error expected in use."""
+    points, pixels, in_use = (own[some_of(len(own), _MOST_MARKERS)] for own in (points, pixels, in_use))
+    least = np.inf
+    for optics, _ in physical_cameras(points, pixels, image_shape):
+        inside = in_use[optics.radii(in_use) <= _limit(optics, points)]
+        held_out, error = expected_errors(
+            pixels - optics.project(points, pixels), *leverages(optics, points, pixels, inside)
+        )
+        if optics.wall != "cylinder" or error < _SURELY_CURVED * least:
+            least = min(least, error)
+            yield (optics, held_out), error if np.isfinite(error) else np.inf
+        if optics.wall == "window" and _WORTHWHILE * held_out < rival.held_out_rms and rival.model != "pinhole":
+            return  # the polynomial saw nothing that is left for a cylinder to explain
+
+
+def _limit(optics: Optics, points: np.ndarray) -> float:
+    return max(_BEFORE_CAUSTIC, 1.005 * optics.radii(points).max())
+
+
+def _follow(
+    optics: Optics, points: np.ndarray, volume: np.ndarray | None, within: float, image_shape: tuple[int, ...] | None
+) -> MarkerFit:
+    """The one camera model that follows the optics around the markers and through the volume."""
+    corners = np.r_[surroundings(points).T, points if volume is None else volume.T]
+    box, limit = np.c_[corners.min(0), corners.max(0)], _limit(optics, points)
+
+    def project(own: np.ndarray) -> np.ndarray:
+        return np.where(optics.radii(own)[:, None] <= limit, optics.project(own), np.nan)
+
+    also = points[some_of(len(points), 1000)]
+    if optics.wall == "cylinder":  # a lattice is too coarse at its rim, where the picture bends most
+        also = np.r_[also, np.random.default_rng(0).uniform(box[:, 0], box[:, 1], (3000, 3))]
+    name = "lens" if optics.wall == "lens" else f"lens + {optics.wall}"
+    return approximate(project, box, name, image_shape, within=within, also=also)

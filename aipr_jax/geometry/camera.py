@@ -18,7 +18,7 @@ from aipr_jax.xla import materialise
 
 Array = Any  # NumPy in float64 on the host, or JAX in float32 under jit
 
-_HIGHEST_DEGREE = 8
+_HIGHEST_DEGREE = 10
 # Powers of x, y, z by rising degree; the first four are 1, x, y, z.
 POWERS = sorted(
     (p for p in itertools.product(range(_HIGHEST_DEGREE + 1), repeat=3) if sum(p) <= _HIGHEST_DEGREE),
@@ -27,7 +27,7 @@ POWERS = sorted(
 
 
 DEGREES = np.sum(POWERS, 1)
-QUARTIC = 35  # terms; only a strongly distorting lens needs more
+QUARTIC = 35  # terms; only a strongly distorting lens or a curved wall needs more
 
 
 def monomials(x: Array, y: Array, z: Array, terms: int = QUARTIC) -> list[Array]:

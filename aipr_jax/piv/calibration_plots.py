@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from aipr_jax.calibration.markers import MarkerFit
@@ -13,12 +14,15 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.io.figures import literal, save_figure
 from aipr_jax.io.markers import Markers
+from aipr_jax.piv.rig.photographs import Sighting
 
 
-def draw_residuals(path: Path, title: str, fit: MarkerFit, markers: Markers, outliers: np.ndarray, unit: str) -> None:
-    figure = Figure(figsize=(13, 6.2), layout="constrained")
+def draw_residuals(path: Path, title: str, fit: MarkerFit, sighting: Sighting, outliers: np.ndarray, unit: str) -> None:
+    """The markers on a photograph, if there is one; their residuals over the image; and those by depth."""
+    panels, markers = 2 + (sighting.image is not None), sighting.markers
+    figure = Figure(figsize=(6.5 * panels, 6.2), layout="constrained")
     figure.suptitle(f"{literal(title)}: {fit.model}, {fit.rms:.3f} pixels rms, {outliers.sum()} left out")
-    image, cloud = figure.subplots(1, 2)
+    *photograph, image, cloud = figure.subplots(1, panels)
     pixels, depth = markers.pixels[~outliers], markers.points[~outliers, 2]
     gain = float(f"{0.03 * np.ptp(pixels, axis=0).max() / max(fit.rms, 1e-3):.1g}")
     image.quiver(*pixels.T, *fit.residuals.T, depth, angles="xy", scale_units="xy", scale=1 / gain, width=0.003)
@@ -28,7 +32,23 @@ def draw_residuals(path: Path, title: str, fit: MarkerFit, markers: Markers, out
     cloud.set(xlabel="column residual (pixels)", ylabel="row residual (pixels)", aspect="equal")
     for axes in (image, cloud):
         axes.invert_yaxis()
+    if sighting.image is not None and sighting.shown is not None and sighting.shown.any():
+        _draw_photograph(photograph[0], sighting.image, markers.take(sighting.shown), outliers[sighting.shown], fit)
     save_figure(figure, path)
+
+
+def _draw_photograph(axes: Axes, image: np.ndarray, markers: Markers, outliers: np.ndarray, fit: MarkerFit) -> None:
+    axes.imshow(image, cmap="gray", vmax=np.quantile(image, 0.999))
+    axes.plot(
+        *markers.pixels[~outliers].T, "o", color="lime", markerfacecolor="none", markersize=5, markeredgewidth=0.6
+    )
+    axes.plot(*markers.pixels[outliers].T, "rx")
+    anchor = markers.points[np.linalg.norm(markers.points, axis=1).argmin()]
+    anchor = np.where(abs(anchor) < 0.06 * np.ptp(markers.points, axis=0).max(), 0, anchor)
+    start, *tips = fit.camera.project(anchor + np.r_[[[0, 0, 0]], np.eye(3)] * np.ptp(fit.bounds[:2]) / 6)
+    for name, tip in zip("xyz", tips, strict=True):
+        axes.annotate(name, start, tip, color="gold", fontsize=14, arrowprops={"arrowstyle": "<-", "color": "gold"})
+    axes.set(title="markers, and the axes at ({:.4g}, {:.4g}, {:.4g})".format(*anchor))
 
 
 def draw_disparity(path: Path, result: SelfCalibration, grid: Grid, unit: str) -> None:

@@ -11,7 +11,7 @@ from aipr_jax.errors import InputError, naming
 from aipr_jax.io.atomic import check_writable, write_json
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.piv.calibration_plots import draw_disparity
-from aipr_jax.piv.experiment import CameraTable, write_experiment_file
+from aipr_jax.piv.experiment import ExperimentFile, write_experiment_file
 from aipr_jax.piv.recording import Experiment, load_experiment
 from aipr_jax.piv.rig_correction import correct_cameras
 from aipr_jax.piv.survey import check_coverage
@@ -29,18 +29,21 @@ def _check_out(experiment: Experiment, out: Path, names: list[str], overwrite: b
     check_writable(out / names[0])
 
 
-def _moved(table: CameraTable, folder: Path, out: Path, calibration: str) -> CameraTable:
-    """The same images and mask, as seen from `out`."""
-    way = Path(
-        os.path.relpath(folder.resolve(), out.resolve())
-        if folder.resolve().drive == out.resolve().drive
-        else folder.resolve()
-    )
-    images = (way if (folder / table.images).is_file() else Path(glob.escape(str(way)))) / table.images
-    paths = {"images": images.as_posix(), "mask": table.mask and (way / table.mask).as_posix()}
-    return table.model_copy(
-        update=paths | {"calibration": calibration, "columns": None, "parameters": None, "addpar": None}
-    )
+def _moved(file: ExperimentFile, folder: Path, out: Path, calibrations: list[str]) -> ExperimentFile:
+    """With those calibrations, and the same images, masks and solids as seen from `out`."""
+    way, cameras = way_to(folder, out), []
+    for table, calibration in zip(file.camera, calibrations, strict=True):
+        images = (way if (folder / table.images).is_file() else Path(glob.escape(str(way)))) / table.images
+        paths = {"images": images.as_posix(), "mask": table.mask and (way / table.mask).as_posix()}
+        cameras.append(table.recalibrated(calibration).model_copy(update=paths))
+    solids = [own.model_copy(update={"file": own.file and (way / own.file).as_posix()}) for own in file.solid]
+    return file.model_copy(update={"camera": cameras, "solid": tuple(solids)})
+
+
+def way_to(path: Path, start: Path) -> Path:
+    """Relative to the folder `start`, unless it is on another drive."""
+    path, start = path.resolve(), start.resolve()
+    return Path(os.path.relpath(path, start)) if path.drive == start.drive else path
 
 
 def median_disparity(disparity: np.ndarray) -> list[float]:
@@ -63,9 +66,6 @@ def selfcal(
         check_coverage(experiment.cameras, grid, experiment.valid)
         result, fitting, judging = correct_cameras(experiment, selected)
     before, after = median_disparity(result.before), median_disparity(result.after)
-    tables = [
-        _moved(t, experiment.path.parent, out, name) for t, name in zip(experiment.file.camera, names, strict=True)
-    ]
     for j, (name, table) in enumerate(zip(names, experiment.file.camera, strict=True)):
         made = {"from": table.calibration, "by": "selfcal", "disparity_before": before[j], "disparity_after": after[j]}
         write_camera(out / name, result.cameras[j], unit=unit, bounds=grid.bounds, image_shape=None, made=made)
@@ -77,7 +77,6 @@ def selfcal(
         {"format_version": FORMAT_VERSION, **summary, "disparity_pixels": {"before": before, "after": after}},
     )
     volume = experiment.file.volume.model_copy(update={"voxel_size": grid.voxel_size})
-    write_experiment_file(
-        out / "experiment.toml", experiment.file.model_copy(update={"camera": tables, "volume": volume})
-    )
+    file = _moved(experiment.file, experiment.path.parent, out, names)
+    write_experiment_file(out / "experiment.toml", file.model_copy(update={"volume": volume}))
     return result

@@ -14,7 +14,7 @@ from aipr_jax.calibration.disparity import CUBIC_DEGREES, cubic_terms
 from aipr_jax.cli import main
 from aipr_jax.geometry.epipolar import triangulate
 from aipr_jax.geometry.rays import intersect
-from aipr_jax.piv.calibrate import depth_in_name
+from aipr_jax.piv.rig.photographs import depth_in_name
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
 VOLUME = aipr_jax.Grid.centred((100, 240, 300), 0.1)

@@ -76,20 +76,21 @@ def _plain(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name)).lower()
 
 
+def load_xml(path: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.fromstring(read_text(path).lstrip())
+    except ElementTree.ParseError as error:
+        raise InputError(f"{path}: the XML is incomplete or damaged: {error}") from error
+
+
 def _entries(path: Path) -> dict[str, Any]:
     suffix = path.suffix.lower()
-    try:
-        if suffix == ".npz":
-            return _arrays(path)
-        if suffix != ".xml":
-            return dict(load_json(read_text(path)) if suffix == ".json" else load_yaml(read_text(path)))
-        root = ElementTree.fromstring(read_text(path).lstrip())
-    except ElementTree.ParseError as error:
-        raise ValueError(error) from error
-    if root.tag != "opencv_storage":
-        raise InputError(
-            f"{path}: not OpenCV's XML. DaVis calibrations are not read: give their marks as a marker list"
-        )
+    if suffix == ".npz":
+        return _arrays(path)
+    if suffix != ".xml":
+        return dict(load_json(read_text(path)) if suffix == ".json" else load_yaml(read_text(path)))
+    if (root := load_xml(path)).tag != "opencv_storage":
+        raise InputError(f"{path}: neither OpenCV's XML, nor DaVis's Calibration.xml or MarkPositionTable.xml")
     return {node.tag: (node.findtext("data") or node.text or "").split() for node in root}
 
 

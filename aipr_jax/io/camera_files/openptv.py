@@ -1,4 +1,4 @@
-"""OpenPTV and PyPTV: .ori, .addpar and ptv.par, as optv 0.3.2 computes them."""
+"""OpenPTV and PyPTV: .ori, .addpar and ptv.par, as optv 0.3.2 computes them, or as it did until March 2025."""
 
 import logging
 from pathlib import Path
@@ -41,7 +41,7 @@ def _read_numbers(path: Path, count: int) -> np.ndarray:
         raise InputError(f"{path}: the file is incomplete or damaged: {error}") from error
 
 
-def read(path: Path, parameters: Path | None, addpar: Path | None) -> CameraFile:
+def read(path: Path, parameters: Path | None, addpar: Path | None, old_scx: bool | None) -> CameraFile:
     centre, angles, _, (xh, yh, focal), window = np.split(_read_numbers(path, 21), [3, 6, 15, 18])
     parameters = parameters or _find_parameters(path)
     width, height, pitch_x, pitch_y, field, n1, n2, n3, wall = _read_numbers(parameters, len(_KEYS))
@@ -52,8 +52,12 @@ def read(path: Path, parameters: Path | None, addpar: Path | None) -> CameraFile
         k1, k2, k3, p1, p2, scale, shear = 0, 0, 0, 0, 0, 1, 0
     if field or min(width, height, pitch_x, pitch_y, n1, n2, n3) <= 0:
         raise InputError(f"{parameters}: sizes and indices must be above 0, and interlaced fields are not supported")
-    if scale != 1:
-        log.warning("%s: OpenPTV changed the meaning of scx in March 2025, and the newer one is used", path)
+    if scale != 1 and old_scx is None:
+        log.warning(
+            "%s: the meaning of scx changed in March 2025, and the newer one is used; "
+            "for an older calibration state old_scx = true, or let `aipr init` try both on the particles",
+            path,
+        )
     refracts, distance = not n1 == n2 == n3, float(np.linalg.norm(window))
     if refracts and not distance:
         raise InputError(f"{path}: the window vector, its last three numbers, is zero")
@@ -69,8 +73,10 @@ def read(path: Path, parameters: Path | None, addpar: Path | None) -> CameraFile
         x, y = xh - focal * right / back, yh - focal * up / back
         q = x**2 + y**2
         radial = 1 + q * (k1 + q * (k2 + q * k3))
-        x, y = x * radial + p1 * (q + 2 * x**2) + 2 * p2 * x * y, y * radial + p2 * (q + 2 * y**2) + 2 * p1 * x * y
-        x, y = scale * (x - y * np.sin(shear)), scale * y * np.cos(shear)
+        distorted = x * radial + p1 * (q + 2 * x**2) + 2 * p2 * x * y
+        y = y * radial + p2 * (q + 2 * y**2) + 2 * p1 * (distorted if old_scx else x) * y
+        y = y if old_scx else scale * y
+        x, y = scale * distorted - y * np.sin(shear), y * np.cos(shear)
         return np.stack([width / 2 + x / pitch_x, height / 2 - y / pitch_y], 1) - 0.5  # it counts from a pixel's corner
 
     return CameraFile("OpenPTV", project, (int(height), int(width)), "mm")

@@ -1,12 +1,16 @@
 """What the camera formats have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
+from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import Camera
 
+Entry = TypeVar("Entry")
 Projection = Callable[[np.ndarray], np.ndarray]  # (n, 3) world points to (n, 2) pixels (column, row)
 
 
@@ -27,6 +31,15 @@ def numbers(words: Iterable[object], count: int | None = None) -> np.ndarray:
     if not (abs(values) < 1e30).all():
         raise ValueError("it holds values that are not finite, or far too large")
     return values
+
+
+def chosen_camera(path: Path, cameras: Mapping[int, Entry], number: int | None) -> Entry:
+    """Of a file that may hold several."""
+    if number in cameras or (number is None and len(cameras) == 1):
+        return cameras[min(cameras) if number is None else number]
+    raise InputError(
+        f"{path} holds cameras {list(cameras)}: say which with camera_number = ... in each [[camera]] block"
+    )
 
 
 def polynomial(*per_axis: tuple[np.ndarray, np.ndarray]) -> Projection:

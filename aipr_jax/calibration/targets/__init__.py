@@ -1,0 +1,1 @@
+"""Photographs of calibration targets, turned into markers."""
