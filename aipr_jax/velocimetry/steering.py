@@ -1,0 +1,116 @@
+"""Regression where the flow changes abruptly, as at the edge of a jet, at a wall or in a vortex.
+
+Such features are thin one way and long another, so each patch of them gets the ellipsoid of length scales under which
+its displacements are most likely (Rasmussen and Williams 2006, eq. 5.8). A node then draws on the particles that lie
+along the feature, and not on those across it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from aipr_jax.geometry.solids import Solid, parted
+from aipr_jax.parallel import cores, in_threads
+from aipr_jax.velocimetry.neighbours import nearest
+from aipr_jax.velocimetry.regression import NEAREST, Noise, covariance, estimate, falloff, with_noise
+
+PATCH = 2.5  # particle spacings across
+_POOL, _TAUGHT = 600, 80  # particles around a patch, and those of them that its ellipsoid is fitted to
+_ROUNDS, _STEPS = 3, 10  # the particles are chosen anew in each round
+_LENGTHS = 0.3, 1.2, 30.0  # particle spacings: shortest, first and longest
+_NOISES = 3e-4, 0.02, 3.0  # likewise, as a share of the field's variance
+_FIRST_STEP = 0.2  # of the logarithm of a length, and half that of the noise
+_CLOSEST = 3
+_FITTED = 1.2  # times sigma, for the doubt about the ellipsoid itself; set on synthetic jets and vortices
+_BATCH = 8  # patches at once
+
+
+def likelihood_slopes(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """(b, 10) slopes of the log likelihood of (b, k, 3) values, when the field's variance is the likeliest.
+
+    Nine are by E, where the places are multiplied by 1 + E, and one by the logarithm of the (b,) noise's root.
+    """
+    inverse = np.linalg.inv(with_noise(covariance(places, places), noise[:, None], real))
+    solved = inverse @ values
+    scale = real.sum(1) / ((values * solved).sum((1, 2)) + 1e-30)
+    by_covariance = (scale[:, None, None] * solved @ solved.mT - inverse) / 2
+    pull = by_covariance * falloff(places, places) ** 2
+    by_stretch = 2 * places.mT @ ((by_covariance + pull) @ places - pull.sum(2, keepdims=True) * places)
+    return np.c_[by_stretch.reshape(-1, 9), 2 * noise * np.trace(by_covariance, axis1=1, axis2=2)]
+
+
+def _likeliest(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A (b, 3, 3) matrix to apply to the places, and the noise. By Rprop, with a prior against large changes."""
+    stretch, step = np.eye(3), np.full((len(noise), 10), _FIRST_STEP)
+    change, last = np.zeros((2, *step.shape))
+    for _ in range(_STEPS):
+        way = np.sign(likelihood_slopes(places @ stretch.mT, values, real, noise).round(6) - 2 * change)
+        step *= np.select([way * last > 0, way * last < 0], [1.2, 0.5], 1)
+        move, last = way * np.minimum(step, 1.5 * _FIRST_STEP), way
+        stretch, change = (np.eye(3) + move[:, :9].reshape(-1, 3, 3)) @ stretch, change + move
+        noise = np.clip(noise * np.exp(2 * move[:, 9]), *_NOISES[::2])
+    return stretch, noise
+
+
+def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(n, 3, 3) matrices that take (n, k, 3) offsets, in particle spacings, to length scales; and (n,) noises."""
+    metric, noise = np.tile(np.eye(3) / _LENGTHS[1], (len(real), 1, 1)), np.full(len(real), _NOISES[1])
+    for _ in range(_ROUNDS):
+        places = offsets @ metric.mT
+        near = np.arange(len(real))[:, None], np.where(real, (places**2).sum(-1), np.inf).argsort(1)[:, :_TAUGHT]
+        taught = real[near][..., None]
+        mean = (values[near] * taught).sum(1, keepdims=True) / np.maximum(taught.sum(1, keepdims=True), 1)
+        stretch, noise = _likeliest(places[near] * taught, (values[near] - mean) * taught, real[near], noise)
+        _, strengths, axes = np.linalg.svd(stretch @ metric)
+        metric = strengths.clip(1 / _LENGTHS[2], 1 / _LENGTHS[0])[..., None] * axes
+    return metric, noise
+
+
+def steered(
+    tree: KDTree, values: np.ndarray, nodes: np.ndarray, patch: np.ndarray, spacing: float, solids: Sequence[Solid]
+) -> np.ndarray:
+    """(2, n, 3) mean and sigma at (n, 3) nodes, each in the `patch` of that number, from the tree's (m, 3) values."""
+    members = np.split(np.argsort(patch, kind="stable"), np.cumsum(np.bincount(patch))[:-1])
+    result = np.empty((2, len(nodes), 3))
+
+    def fill(some: list[np.ndarray]) -> None:
+        middles = np.array([nodes[own].mean(0) for own in some])
+        distance, pool = nearest(tree, middles, _POOL)
+        offsets, real = (tree.data[pool] - middles[:, None]) / spacing, np.isfinite(distance)
+        sides = nodes[[own[len(own) // 2] for own in some], None]
+        metrics, noises = _fit_patches(offsets, values[pool], real & ~parted(solids, sides, tree.data[pool]))
+        each = [
+            _neighbourhoods(nodes[own], tree.data[near[has]], values[near[has]], metric / spacing, noise, solids)
+            for own, near, has, metric, noise in zip(some, pool, real, metrics, noises, strict=True)
+        ]
+        places, around, has, noise = map(np.concatenate, zip(*each, strict=True))
+        result[:, np.concatenate(some)] = _at_origin(places, around, has, noise)
+
+    list(in_threads(fill, [members[i : i + _BATCH] for i in range(0, len(members), _BATCH)], cores()))
+    return result
+
+
+def _at_origin(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """(2, n, 3) mean and sigma, from neighbours in order of distance.
+
+    A smooth field overshoots beside a step, so the mean is held within the values. And it misses the particles on the
+    step, so sigma includes by how much it misses the closest.
+    """
+    targets = np.concatenate([0 * places[:, :1], places[:, :_CLOSEST]], 1)
+    mean, sigma = estimate(places, values, real, targets, Noise(noise, np.zeros(3)), False)
+    held = mean[:, 0].clip(values.min(1), values.max(1))
+    missed = (((mean[:, 1:] - values[:, :_CLOSEST]) * real[:, :_CLOSEST, None]) ** 2).mean(1)
+    return np.stack([held, np.sqrt((_FITTED * sigma[:, 0]) ** 2 + missed + (held - mean[:, 0]) ** 2)])
+
+
+def _neighbourhoods(
+    nodes: np.ndarray, places: np.ndarray, values: np.ndarray, metric: np.ndarray, noise: float, solids: Sequence[Solid]
+) -> tuple[np.ndarray, ...]:
+    """Each node's nearest particles by the metric, with their values, whether they are real, and its (3,) noise."""
+    distance, near = KDTree(places @ metric.T).query(nodes @ metric.T, NEAREST)
+    near = np.minimum(near, len(places) - 1)
+    real = np.isfinite(distance) & ~parted(solids, nodes[:, None], places[near])
+    variance = values[near].var(1) + 1e-30
+    shares = (noise * variance.sum(1, keepdims=True) / variance).clip(*_NOISES[::2])
+    return (places[near] - nodes[:, None]) @ metric.T, values[near], real, shares
