@@ -1,12 +1,13 @@
 """From two reconstructed frames in a folder to the displacement between them."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import render_volume
-from aipr_jax.geometry.rays import sees
+from aipr_jax.geometry.rays import seen_by
 from aipr_jax.geometry.vectors import Flag, VectorField, node_points
 from aipr_jax.io.results import read_particles, read_volume
 from aipr_jax.piv.recording import Experiment
@@ -31,22 +32,15 @@ def measure_pair(
     Tracking also gives (n, 8) matches: two particles' places in their lists, their midpoint and their displacement.
     """
     grid, rows = experiment.grid, None
+    first, second = (read_particles(particles_file(out, own)).positions for own in (index, index + 1))
+    options: dict[str, Any] = {"spacing": spacing, "max_shift": settings.max_shift, "solids": experiment.solids}
     if settings.technique == "tracking":
-        first, second = (read_particles(particles_file(out, own)) for own in (index, index + 1))
-        field, matches = track_particles(
-            first.positions,
-            second.positions,
-            grid,
-            spacing=spacing,
-            max_shift=settings.max_shift,
-            divergence_free=settings.divergence_free,
-        )
-        start, end = first.positions[matches.first], second.positions[matches.second]
+        field, matches = track_particles(first, second, grid, divergence_free=settings.divergence_free, **options)
+        start, end = first[matches.first], second[matches.second]
         rows = np.column_stack([*matches, (start + end) / 2, end - start])
     else:
-        window, reach = settings.window or 4 * spacing, settings.max_shift or 16
         before, after = (compact(_volume(out, own, grid, has_volumes)) for own in (index, index + 1))
-        field = correlate_volumes(before, after, grid, spacing=spacing, window=window, max_shift=reach)
-    nodes = node_points(field.grid).reshape(-1, 3)
-    views = np.sum([sees(*own, nodes) for own in zip(experiment.cameras, experiment.valid, strict=True)], 0)
+        window = settings.window or 4 * spacing
+        field = correlate_volumes(before, after, grid, window=window, particles=(first, second), **options)
+    views = seen_by(experiment.cameras, experiment.valid, None, node_points(field.grid).reshape(-1, 3)).sum(0)
     return field.flagged(views.reshape(field.grid.shape) < 2, Flag.MASKED), rows

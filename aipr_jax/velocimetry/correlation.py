@@ -1,26 +1,42 @@
 """Multi-pass cross-correlation with volume deformation.
 
-A Fourier pass at half the resolution finds the displacement roughly. Every later pass deforms both volumes by the field
+Matched particles, or a Fourier pass at half the resolution, find the displacement roughly. Every later pass deforms both volumes by the field
 so far, and needs the correlation only at shifts of one voxel, from sums that overlapping windows share
 (after Discetti and Astarita 2012).
 """
 
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from aipr_jax.errors import InputError, NoMatchError
 from aipr_jax.geometry.grid import Grid, check_indices
+from aipr_jax.geometry.solids import Solid
 from aipr_jax.geometry.vectors import Flag, VectorField, node_points, vector_grid
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.velocimetry.outliers import grid_neighbours, median_of, median_test
+from aipr_jax.tomo.peaks import find_particles
+from aipr_jax.velocimetry.neighbours import nearest
+from aipr_jax.velocimetry.particle_field import Followed, follow
+from aipr_jax.velocimetry.unresolved import checked
 from aipr_jax.velocimetry.windows import block_sums, compact, correlate, halve
 
 _COARSE_PASSES, _FINE_PASSES = 6, 3
 _EMPTY = 0.05  # of the usual variance in a window
 _LEAST_COEFFICIENT = 0.25
+# Set on synthetic turbulence and uniform flow, with and without noise.
+_RIPPLE = 1.3  # window sigmas: the width of the filter on the field between passes
+_BEND = 0.6  # the error of unresolved motion, over how much the field bends within a window
+_FITTED = 5.0  # the random error, over the scatter that is left once the passes have fitted the noise
+_WEAK = 0.85  # of the usual coefficient
+_LEAST_SHARE = 0.3  # of the nodes among particles, that must be measured
+_REACHES = 16, 40  # voxels, tried in turn by the Fourier pass
 
 
 class _Pass(NamedTuple):
@@ -59,12 +75,22 @@ def _mend(field: np.ndarray, bad: np.ndarray) -> np.ndarray:
     return np.where(bad[..., None], ndimage.uniform_filter(nearest, 3, axes=(0, 1, 2)), nearest)
 
 
-def _unresolved(field: np.ndarray, width: float) -> np.ndarray:
-    """The error from motion within a window, judged by how much the field bends over one; the factor is empirical."""
+def _blurred(field: np.ndarray, width: float) -> np.ndarray:
+    """A (z, y, x, 3) field, whose gradient is taken to go on past the faces."""
     reach = int(3 * width) + 1
     extended = np.pad(field, [(reach, reach)] * 3 + [(0, 0)], "reflect", reflect_type="odd")
-    bend = (extended - ndimage.gaussian_filter(extended, width, axes=(0, 1, 2)))[(slice(reach, -reach),) * 3]
-    return 0.7 * np.sqrt(ndimage.gaussian_filter(bend**2, 1.5 * width, axes=(0, 1, 2)))
+    return ndimage.gaussian_filter(extended, width, axes=(0, 1, 2))[(slice(reach, -reach),) * 3]
+
+
+def _predictor(field: np.ndarray, width: float) -> np.ndarray:
+    """Without the ripples that windows cannot see, and that would grow from pass to pass (Schrijer and Scarano 2008)."""
+    smooth = _blurred(field, _RIPPLE * width)
+    return smooth + _blurred(field - smooth, _RIPPLE * width)
+
+
+def _unresolved(field: np.ndarray, width: float) -> np.ndarray:
+    """The error from motion within a window, judged by how much the field bends over one."""
+    return _BEND * np.sqrt(ndimage.gaussian_filter((field - _blurred(field, width)) ** 2, 1.5 * width, axes=(0, 1, 2)))
 
 
 def _rough_field(first: Array, second: Array, nodes: np.ndarray, window: int) -> np.ndarray:
@@ -77,6 +103,26 @@ def _rough_field(first: Array, second: Array, nodes: np.ndarray, window: int) ->
     return np.stack([ndimage.map_coordinates(field[..., c], at, order=1, mode="nearest") for c in range(3)], -1)
 
 
+def _first_guess(
+    coarse: Sequence[Array], grid: Grid, nodes: Grid, followed: Followed | None, window: int, max_shift: float | None
+) -> np.ndarray:
+    """(z, y, x, 3) voxels: from the matched particles where there are some, and else from a Fourier pass."""
+    points, guess = node_points(nodes), np.full((*nodes.shape, 3), np.nan)
+    if followed is not None:
+        middle, start, end = followed.paths
+        tree, shifts = KDTree(middle), (end - start) / grid.voxel_size
+        for own, plane in zip(guess, points, strict=True):
+            distance, near = (array.reshape(*plane.shape[:2], -1) for array in nearest(tree, plane.reshape(-1, 3), 3))
+            own[:] = np.where(distance[..., 2:] < window * grid.voxel_size, np.median(shifts[near], 2), np.nan)
+    if not (missing := np.isnan(guess)).any():
+        return guess
+    for reach in [max_shift] if max_shift else _REACHES:
+        with contextlib.suppress(NoMatchError):
+            at = (grid.to_voxels(points) - 0.5) / 2
+            return np.where(missing, 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * reach), window // 2)), guess)
+    return _mend(guess, missing[..., 0])
+
+
 def correlate_volumes(
     first: np.ndarray | Array,
     second: np.ndarray | Array,
@@ -84,9 +130,14 @@ def correlate_volumes(
     *,
     spacing: int = 8,
     window: int = 32,
-    max_shift: float = 16,
+    max_shift: float | None = None,
+    solids: Sequence[Solid] = (),
+    particles: Sequence[np.ndarray] | None = None,
 ) -> VectorField:
     """The displacement from one (z, y, x) volume to another, halfway between them, in `grid`'s unit or else voxels.
+
+    Single particles are matched as well, if they can be. They give the first guess, and the vectors where a window
+    holds more than one motion.
 
     Args:
         first: from any program; values that are not finite count as dark.
@@ -94,40 +145,55 @@ def correlate_volumes(
         grid: where the voxels lie.
         spacing: voxels between vectors; even.
         window: voxels across the last passes' Gaussian windows, which is five sigmas.
-        max_shift: the largest displacement expected along an axis, in voxels.
+        max_shift: the largest displacement to look for, in voxels; by default the search widens until it finds the flow.
+        solids: no window reaches across them.
+        particles: the (n, 3) world points of each volume's peaks, if they are known already.
     """
     grid = grid or Grid(np.shape(first), (0.0, 0.0, 0.0))
     if not first.shape == second.shape == grid.shape or len(grid.shape) != 3 or min(grid.shape) < 16:
         raise InputError(
             f"expected two volumes of one shape, 16 voxels or more a side, not {first.shape} and {second.shape}"
         )
-    if spacing % 2 or window < max(8, spacing) or not max_shift > 0:
+    if spacing % 2 or window < max(8, spacing) or not (max_shift is None or max_shift > 0):
         raise InputError(
             f"the spacing ({spacing}) must be even, the window ({window}) no smaller, and max_shift above 0"
         )
     check_indices(grid.voxels, grid)
-    nodes = vector_grid(grid, spacing)
-    fine = [compact(volume) for volume in (first, second)]
-    coarse, width = [halve(volume) for volume in fine], window / 5 / spacing
-    at = (grid.to_voxels(node_points(nodes)) - 0.5) / 2
-    field = 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * max_shift), window // 2))
+    nodes, fine, followed = vector_grid(grid, spacing), [compact(volume) for volume in (first, second)], None
+    before, after = particles or (find_particles(np.asarray(volume), grid).positions for volume in fine)
+    with contextlib.suppress(NoMatchError):
+        followed = follow(before, after, grid, max_shift, solids)
+    coarse = [halve(volume) for volume in fine]
+    guess = _first_guess(coarse, grid, nodes, followed, window, max_shift)
+    field, coefficient = _refine(coarse, fine, guess, nodes, spacing, window / 5 / spacing)
+    weak = coefficient < _WEAK * np.median(coefficient[field.flag != Flag.MASKED])
+    field = replace(field, vectors=field.vectors * grid.voxel_size, sigma=field.sigma * grid.voxel_size)
+    field = checked(field, weak, followed, window * grid.voxel_size, solids)
+    if (share := (field.flag == Flag.MEASURED).sum() / max((field.flag != Flag.MASKED).sum(), 1)) < _LEAST_SHARE or (
+        followed is None and np.median(coefficient[field.flag != Flag.MASKED]) < _LEAST_COEFFICIENT
+    ):
+        raise NoMatchError(f"the two volumes correlate in only {share:.0%} of the windows")
+    return field
+
+
+def _refine(
+    coarse: Sequence[Array], fine: Sequence[Array], field: np.ndarray, nodes: Grid, spacing: int, width: float
+) -> tuple[VectorField, np.ndarray]:
+    """From a guess to the displacement in voxels, and the (z, y, x) correlation coefficients."""
     for widening in np.geomspace(2, 1, _COARSE_PASSES):
+        field = _predictor(field, width)
         found = _measure(coarse[0], coarse[1], field / 2, spacing // 2, widening * width)
         field = _mend(field + 2 * found.step, found.empty | (found.coefficient < 0.05))
     for _ in range(_FINE_PASSES):
+        field = _predictor(field, width)
         found = _measure(fine[0], fine[1], field, spacing, width)
         measured = field + found.step
         bad = found.empty | (found.coefficient < _LEAST_COEFFICIENT) | (abs(found.step) >= 0.5).any(-1)
         field = _mend(measured, found.empty | (found.coefficient < 0.05))
     bad |= median_test(np.where(bad[..., None], np.nan, measured))
-    if (~bad).sum() < 0.3 * (~found.empty).sum() or np.median(found.coefficient[~found.empty]) < _LEAST_COEFFICIENT:
-        raise NoMatchError(
-            f"the two volumes correlate in only {(~bad).sum() / max((~found.empty).sum(), 1):.0%} of the windows"
-        )
     filled = bad & ~found.empty & (ndimage.convolve(1 - bad, np.ones((3, 3, 3)), mode="constant") >= 13)
     around = grid_neighbours(np.where(bad[..., None], np.nan, measured))(np.flatnonzero(filled))
-    sigma, measured[filled] = np.hypot(found.sigma, _unresolved(field, width)), median_of(around)
+    sigma, measured[filled] = np.hypot(_FITTED * found.sigma, _unresolved(field, width)), median_of(around)
     sigma[filled] = 1.48 * median_of(abs(around - measured[filled]))
-    flag = np.where(filled, Flag.FILLED, Flag.MEASURED)
-    result = VectorField(nodes, measured * grid.voxel_size, sigma * grid.voxel_size, flag)
-    return result.flagged(bad & ~filled, Flag.REJECTED).flagged(found.empty, Flag.MASKED)
+    result = VectorField(nodes, measured, sigma, np.where(filled, Flag.FILLED, Flag.MEASURED))
+    return result.flagged(bad & ~filled, Flag.REJECTED).flagged(found.empty, Flag.MASKED), found.coefficient

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
 from aipr_jax.errors import NoMatchError
 from aipr_jax.geometry.grid import Grid
@@ -51,22 +52,26 @@ def follow(
         raise NoMatchError(f"{len(matches.first)} matched particles are too few for a field")
     strays, lost = (np.r_[first[a], second[b]] for a, b in (missed(pair, matches), in_holes(pair, matches)))
     fixed = find_specks(pair, matches)
-    carried = matches.take(~fixed)
+    carried, specks = matches.take(~fixed), first[matches.first[fixed]]
     start, end = first[carried.first], second[carried.second]
     indices = Matches(in_fluid[0][carried.first], in_fluid[1][carried.second])
-    return Followed(indices, np.stack([(start + end) / 2, start, end]), first[matches.first[fixed]], strays, lost)
+    return Followed(indices, np.stack([(start + end) / 2, start, end]), specks, strays, lost)
 
 
-def field_of(followed: Followed, nodes: Grid, divergence_free: bool, solids: Sequence[Solid]) -> VectorField:
-    """`sigma` includes that a curved path is taken as straight, which in a steady flow errs by (∇u)² u / 12.
+def field_of(
+    followed: Followed, nodes: Grid, flag: np.ndarray, divergence_free: bool, solids: Sequence[Solid]
+) -> VectorField:
+    """At the nodes whose (z, y, x) `flag` calls for a vector.
 
-    It takes twice that, since differences between nodes understate the gradient where it matters.
+    `sigma` includes that a curved path is taken as straight, which in a steady flow errs by (∇u)² u / 12. Differences
+    between nodes understate that where it matters, so it counts twice, and once more at the nodes next to it.
     """
     middle, start, end = followed.paths
-    flag = flag_nodes(followed.paths, followed.strays, followed.lost, nodes, solids)
     field = regress(middle, end - start, nodes, flag, divergence_free, solids)
     slopes = np.nan_to_num(gradient(field))
-    return replace(field, sigma=np.hypot(field.sigma, (slopes @ (slopes @ field.vectors[..., None]))[..., 0] / 6))
+    bend = abs(slopes @ (slopes @ np.nan_to_num(field.vectors)[..., None]))[..., 0] / 12
+    bend = np.maximum(2 * bend, ndimage.maximum_filter(bend, 3, axes=(0, 1, 2)))
+    return replace(field, sigma=np.hypot(field.sigma, bend))
 
 
 def track_particles(
@@ -86,4 +91,5 @@ def track_particles(
     """
     followed = follow(first, second, grid, max_shift, solids)
     nodes = vector_grid(grid, spacing or default_spacing(first, grid))
-    return field_of(followed, nodes, divergence_free, solids), followed.matches
+    flag = flag_nodes(followed.paths, followed.strays, followed.lost, nodes, solids)
+    return field_of(followed, nodes, flag, divergence_free, solids), followed.matches

@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from aipr_jax.errors import InputError
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import from_tiles
 from aipr_jax.velocimetry.fourier import cross_correlate
@@ -60,7 +60,10 @@ def correlate(
     first: Array | np.ndarray, second: Array | np.ndarray, *, window: Shape = (32, 32, 32), step: Shape = (16, 16, 16)
 ) -> Peaks:
     """One pass of Fourier cross-correlation, which finds displacements of up to a third of the (z, y, x) `window`."""
-    chex.assert_equal_shape([first, second])
+    if first.shape != second.shape or not all(3 <= w <= n for w, n in zip(window, first.shape, strict=False)):
+        raise InputError(f"volumes of {first.shape} and {second.shape} must be alike, and hold a window of {window}")
+    if not len(window) == len(step) == first.ndim == 3 or min(step) < 1:
+        raise InputError(f"expected (z, y, x) volumes, window and step, not {first.shape}, {window} and {step}")
     starts = [np.arange((n - w) % s // 2, n - w + 1, s) for n, w, s in zip(first.shape, window, step, strict=True)]
     corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1).astype(np.int32)
     total = corners.size // 3
