@@ -1,8 +1,8 @@
 """Multi-pass cross-correlation with volume deformation.
 
-Matched particles, or a Fourier pass at half the resolution, find the displacement roughly. Every later pass deforms both volumes by the field
-so far, and needs the correlation only at shifts of one voxel, from sums that overlapping windows share
-(after Discetti and Astarita 2012).
+Matched particles, or a Fourier pass at half the resolution, find the displacement roughly. Every later pass deforms
+both volumes by the field so far, and needs the correlation only at shifts of one voxel, from sums that overlapping
+windows share (after Discetti and Astarita 2012).
 """
 
 import contextlib
@@ -20,9 +20,9 @@ from aipr_jax.geometry.grid import Grid, check_indices
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.geometry.vectors import Flag, VectorField, node_points, vector_grid
 from aipr_jax.imaging.vertex import vertex
-from aipr_jax.velocimetry.outliers import grid_neighbours, median_of, median_test
 from aipr_jax.tomo.peaks import find_particles
 from aipr_jax.velocimetry.neighbours import nearest
+from aipr_jax.velocimetry.outliers import grid_neighbours, median_of, median_test
 from aipr_jax.velocimetry.particle_field import Followed, follow
 from aipr_jax.velocimetry.unresolved import checked
 from aipr_jax.velocimetry.windows import block_sums, compact, correlate, halve
@@ -34,6 +34,7 @@ _LEAST_COEFFICIENT = 0.25
 _RIPPLE = 1.3  # window sigmas: the width of the filter on the field between passes
 _BEND = 0.6  # the error of unresolved motion, over how much the field bends within a window
 _FITTED = 5.0  # the random error, over the scatter that is left once the passes have fitted the noise
+_CUT = 2.0  # times the error, in the windows that lose particles through a face
 _WEAK = 0.85  # of the usual coefficient
 _LEAST_SHARE = 0.3  # of the nodes among particles, that must be measured
 _REACHES = 16, 40  # voxels, tried in turn by the Fourier pass
@@ -83,7 +84,7 @@ def _blurred(field: np.ndarray, width: float) -> np.ndarray:
 
 
 def _predictor(field: np.ndarray, width: float) -> np.ndarray:
-    """Without the ripples that windows cannot see, and that would grow from pass to pass (Schrijer and Scarano 2008)."""
+    """Without the ripples that windows cannot see, which grow from pass to pass (Schrijer and Scarano 2008)."""
     smooth = _blurred(field, _RIPPLE * width)
     return smooth + _blurred(field - smooth, _RIPPLE * width)
 
@@ -119,7 +120,9 @@ def _first_guess(
     for reach in [max_shift] if max_shift else _REACHES:
         with contextlib.suppress(NoMatchError):
             at = (grid.to_voxels(points) - 0.5) / 2
-            return np.where(missing, 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * reach), window // 2)), guess)
+            return np.where(
+                missing, 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * reach), window // 2)), guess
+            )
     return _mend(guess, missing[..., 0])
 
 
@@ -145,7 +148,7 @@ def correlate_volumes(
         grid: where the voxels lie.
         spacing: voxels between vectors; even.
         window: voxels across the last passes' Gaussian windows, which is five sigmas.
-        max_shift: the largest displacement to look for, in voxels; by default the search widens until it finds the flow.
+        max_shift: the largest displacement to look for, in voxels; if not given, the search widens by itself.
         solids: no window reaches across them.
         particles: the (n, 3) world points of each volume's peaks, if they are known already.
     """
@@ -191,9 +194,12 @@ def _refine(
         bad = found.empty | (found.coefficient < _LEAST_COEFFICIENT) | (abs(found.step) >= 0.5).any(-1)
         field = _mend(measured, found.empty | (found.coefficient < 0.05))
     bad |= median_test(np.where(bad[..., None], np.nan, measured))
+    at_face = np.ones(nodes.shape, bool)
+    at_face[1:-1, 1:-1, 1:-1] = False
     filled = bad & ~found.empty & (ndimage.convolve(1 - bad, np.ones((3, 3, 3)), mode="constant") >= 13)
     around = grid_neighbours(np.where(bad[..., None], np.nan, measured))(np.flatnonzero(filled))
     sigma, measured[filled] = np.hypot(_FITTED * found.sigma, _unresolved(field, width)), median_of(around)
+    sigma[at_face] *= _CUT
     sigma[filled] = 1.48 * median_of(abs(around - measured[filled]))
     result = VectorField(nodes, measured, sigma, np.where(filled, Flag.FILLED, Flag.MEASURED))
     return result.flagged(bad & ~filled, Flag.REJECTED).flagged(found.empty, Flag.MASKED), found.coefficient

@@ -53,7 +53,8 @@ def _interpolate(
 
 def _choose(
     tree: KDTree, values: np.ndarray, spacing: float, solenoidal: bool, solids: Sequence[Solid]
-) -> tuple[float, Noise]:
+) -> tuple[tuple[float, Noise], float]:
+    """The length scale and the noise; and the length of sigma where the flow is calm."""
     sample = np.random.default_rng(0).permutation(len(values))[:_LEFT_OUT]
     errors = np.zeros((len(_LENGTHS), len(_NOISES), len(sample), 3))
     for (i, length), (j, noise) in itertools.product(enumerate(_LENGTHS), enumerate(_NOISES)):
@@ -61,21 +62,22 @@ def _choose(
         mean, _ = _interpolate(tree, values, tree.data[sample, None], scales, solenoidal, solids, 1)
         errors[i, j] = np.nan_to_num(abs(mean[:, 0] - values[sample]), nan=np.ptp(values))
     best, typical = errors.mean(2).min(1).sum(1).argmin(), _QUARTILES * np.quantile(errors, 0.25, 2).min((0, 1))
-    return _LENGTHS[best] * spacing, Noise(np.array(_NOISES)[errors[best].mean(1).argmin(0)], typical**2)
+    scales = _LENGTHS[best] * spacing, Noise(np.array(_NOISES)[errors[best].mean(1).argmin(0)], typical**2)
+    _, sigma = _interpolate(tree, values, tree.data[sample, None], scales, solenoidal, solids, 1)
+    return scales, float(np.fmin(np.quantile(np.linalg.norm(sigma, axis=-1), 0.2), np.linalg.norm(typical) / 2))
 
 
 def _steer(
     result: np.ndarray,
     tree: KDTree,
     values: np.ndarray,
-    noise: Noise,
+    usual: float,
     grid: Grid,
     spacing: float,
     solids: Sequence[Solid],
 ) -> None:
     """Estimates the abrupt parts of a (2, z, y, x, 3) mean and sigma anew."""
     size = np.linalg.norm(result[1], axis=-1)
-    usual = min(np.nanquantile(size, 0.2), np.sqrt(noise.variance.sum()) / 2)
     abrupt, present = size > _ABRUPT * usual + 1e-4 * np.ptp(values), np.isfinite(size)
     cells = ((np.argwhere(present) + 0.5) * grid.voxel_size // (PATCH * spacing)).astype(int)
     patch = np.ravel_multi_index(cells.T, cells.max(0) + 1)
@@ -100,11 +102,12 @@ def regress(
     side = 2 if grid.voxel_size < 1.2 * spacing and not solids else 1
     blocks = np.unique(np.ravel_multi_index((np.argwhere(wanted) // side * side).T, grid.shape))
     groups = np.stack(np.unravel_index(blocks, grid.shape), 1)[:, None] + np.array(list(np.ndindex(side, side, side)))
-    scales, targets = _choose(tree, values, spacing, divergence_free, solids), grid.to_world(groups[..., ::-1])
+    scales, usual = _choose(tree, values, spacing, divergence_free, solids)
+    targets = grid.to_world(groups[..., ::-1])
     result = np.full((2, *np.add(grid.shape, 1), 3), np.nan)
     result[:, *np.moveaxis(groups, -1, 0)] = _interpolate(tree, values, targets, scales, divergence_free, solids)
     result = np.where(wanted[..., None], result[:, :-1, :-1, :-1], np.nan)
-    _steer(result, tree, values, scales[1], grid, spacing, solids)
+    _steer(result, tree, values, usual, grid, spacing, solids)
     field = VectorField(grid, *result, flag).flagged(wanted & ~np.isfinite(result).all((0, -1)), Flag.REJECTED)
     return without_divergence(field) if divergence_free else field
 

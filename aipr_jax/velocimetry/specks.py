@@ -4,7 +4,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest
-from aipr_jax.velocimetry.pairs import FramePair, Matches, local_motion
+from aipr_jax.velocimetry.pairs import FramePair, Matches, consistent, local_motion
 
 AT_REST = 0.35  # a few times the error of a position
 _MOVING = 3 * AT_REST  # a flow so fast cannot seem to rest by noise, nor a speck move so far
@@ -12,6 +12,7 @@ _SURELY = 8  # times what the flow's fit misses its own particles by, for it to 
 _BY_CHANCE = 1e-5  # that a speck has as many resting neighbours as a particle in still fluid must have
 _MOST_COMPANY = 100  # that is asked of one
 _FLAT = 0.15  # thickness over width, below which resting particles lie on a surface
+_MINGLING = 5.0  # the distance within which two spots disturb each other
 _MANY = 0.03  # specks for each moving particle, from which no slow particle beside those is trusted
 
 
@@ -22,16 +23,20 @@ def find_specks(pair: FramePair, matches: Matches) -> np.ndarray:
     """
     places, lengths = pair.first[matches.first], np.linalg.norm(pair.shifts(matches), axis=1)
     resting, slow, specks = lengths < AT_REST, lengths < _MOVING, np.zeros(len(places), bool)
-    if (~slow).sum() <= NEIGHBOURS or not resting.any():
+    if (~slow).sum() <= NEIGHBOURS + 1 or not resting.any():
         return specks
     tree, few = KDTree(places), NEIGHBOURS // 2
     specks[resting] = ~_in_still_fluid(tree, slow, resting)
-    flow = local_motion(pair, matches.take(~resting), matches.first[specks], NEIGHBOURS)
+    flow = local_motion(pair, matches.take(~slow), matches.first[specks], NEIGHBOURS)
     doubt = _SURELY * np.quantile(np.linalg.norm(flow.misses, axis=-1), 0.75, axis=1)
     specks[specks] = np.linalg.norm(flow.shift, axis=1) > np.maximum(doubt, _MOVING)
     if specks.sum() > max(_MANY * (~slow).sum(), few):
         near = nearest(tree, places[slow], NEIGHBOURS, skip=1)[1]
         specks[slow] |= specks[near].any(1) | (~slow)[near[:, :few]].any(1)
+        # Specks also mingle with the particles that pass them, which makes for wrong matches.
+        fast, fixed = matches.take(~slow), KDTree(places[specks])
+        passing = np.minimum(*(fixed.query(own)[0] for own in (places[~slow], pair.second[fast.second]))) < _MINGLING
+        specks[~slow] = passing & ~consistent(pair, fast)
     return specks
 
 

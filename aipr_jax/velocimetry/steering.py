@@ -22,7 +22,7 @@ _LENGTHS = 0.3, 1.2, 30.0  # particle spacings: shortest, first and longest
 _NOISES = 3e-4, 0.02, 3.0  # likewise, as a share of the field's variance
 _FIRST_STEP = 0.2  # of the logarithm of a length, and half that of the noise
 _CLOSEST = 3
-_FITTED = 1.2  # times sigma, for the doubt about the ellipsoid itself; set on synthetic jets and vortices
+_FITTED = 1.3  # times sigma, for the doubt about the ellipsoid itself; set on synthetic jets and vortices
 _BATCH = 8  # patches at once
 
 

@@ -4,10 +4,9 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from aipr_jax.errors import NoMatchError
-from aipr_jax.velocimetry.holes import in_holes
-from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest
-from aipr_jax.velocimetry.outliers import normalised_residual
-from aipr_jax.velocimetry.pairs import FramePair, Matches, local_motion
+from aipr_jax.velocimetry.holes import in_holes, missed
+from aipr_jax.velocimetry.neighbours import NEIGHBOURS
+from aipr_jax.velocimetry.pairs import FramePair, Matches, consistent, local_motion
 from aipr_jax.velocimetry.specks import AT_REST
 from aipr_jax.velocimetry.voting import LENIENT, STRICT, vote, widest_reach
 from aipr_jax.velocimetry.weighing import weigh_matches
@@ -19,7 +18,6 @@ _LEAST_SURE = 0.08  # share of the voters; unrelated frames give a quarter of th
 _GATE = 0.4, 5, 0.3  # a partner lies within so many voxels plus so many scatters, and at most so many spacings
 _SMOOTH = 0.06  # spacings of scatter, below which a stranger lies within three scatters of 2 % of the places
 _COMPANY = 0.33  # share of its neighbours that are matched too. Where the flow is lost, a tenth are by chance
-_MEDIAN_TEST = 4
 
 
 def match_frames(pair: FramePair, *, max_shift: float | None = None) -> Matches:
@@ -44,17 +42,11 @@ def match_frames(pair: FramePair, *, max_shift: float | None = None) -> Matches:
     return matches
 
 
-def _consistent(pair: FramePair, matches: Matches) -> np.ndarray:
-    places, shifts = pair.first[matches.first], pair.shifts(matches)
-    near = nearest(KDTree(places), places, NEIGHBOURS, pair.solids, skip=1)[1]
-    return normalised_residual(shifts, shifts[near.T]) < _MEDIAN_TEST
-
-
 def _spread(pair: FramePair, matches: Matches) -> tuple[Matches, np.ndarray | None]:
     """Each particle takes the partner that its neighbours predict. Also gives a mask of the matches beyond doubt."""
     everyone, counts = np.arange(len(pair.first)), [0]
     for _ in range(_ROUNDS):
-        if len(matches.first) <= NEIGHBOURS + 1 or (keep := _consistent(pair, matches)).sum() <= NEIGHBOURS + 1:
+        if len(matches.first) <= NEIGHBOURS + 1 or (keep := consistent(pair, matches)).sum() <= NEIGHBOURS + 1:
             return matches, None
         shift, scatter = local_motion(pair, matches.take(keep), everyone, NEIGHBOURS + 4)[:2]
         (miss, runner_up), (partner, _) = (own.T for own in pair.trees[1].query(pair.first + shift, 2, workers=-1))
@@ -73,7 +65,7 @@ def _spread(pair: FramePair, matches: Matches) -> tuple[Matches, np.ndarray | No
 
 def _other_motions(pair: FramePair, matches: Matches, widest: float) -> Matches:
     """Among the unmatched particles: in holes, and amid matches at rest, which may be specks."""
-    first, second = (np.flatnonzero(own) for own in pair.unmatched(matches))
+    first, second = map(np.flatnonzero, missed(pair, matches))
     if min(len(first), len(second)) <= NEIGHBOURS + 1:
         return matches.take(first[:0])
     closest = KDTree(pair.first[matches.first]).query(pair.first[first], workers=-1)[1]

@@ -59,4 +59,4 @@ def _disagreeing(field: VectorField, followed: Followed) -> np.ndarray:
     usual = np.min([np.median(abs(own[sample] - own[beside]), 0) for own in (misses, end - start)], 0)
     disagrees = np.linalg.norm(misses / (usual + 1e-3 * field.grid.voxel_size), axis=1) > _DISAGREES * np.sqrt(3)
     planes = [disagrees[nearest(tree, own.reshape(-1, 3), _WITNESSES)[1]].sum(1) > 1 for own in node_points(field.grid)]
-    return np.reshape(planes, field.grid.shape)
+    return ndimage.maximum_filter(np.reshape(planes, field.grid.shape), 3)  # overlapping windows share the error

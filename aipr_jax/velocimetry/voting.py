@@ -28,9 +28,7 @@ def widest_reach(pair: FramePair, max_shift: float | None) -> float:
     return max_shift or float(_REACHES[-1] * pair.spacing)
 
 
-def vote(
-    pair: FramePair, voters: np.ndarray, spacing: float, widest: float, quorum: Quorum
-) -> tuple[Matches, float]:
+def vote(pair: FramePair, voters: np.ndarray, spacing: float, widest: float, quorum: Quorum) -> tuple[Matches, float]:
     """Matches for some of the first frame's `voters`, within `widest` voxels; and the share that were sure of one."""
     voters, tries = np.random.default_rng(0).permutation(voters), []
     for reach in [*(own for own in spacing * _REACHES if own < widest), widest]:

@@ -20,6 +20,7 @@ _SURE = 0.8  # chance from which a pairing is taken
 _STRANGERS = 0.15, 0.7  # bounds on the share of the particles around that is taken to have no partner
 _SHEARED = 0.2  # prior chance that a displacement lies far along the direction of shear
 _OTHER_SPREAD = 0.1  # of another motion, as a share of how much it differs
+_FURTHEST = 3.5, 1.0  # particle spacings from the prediction, if that lies inside the volume and if not
 _AFFECTED = 2.5  # particle spacings from a changed match, within which others are weighed again
 _LEAST_SIGMA = LEAST_SCATTER / 2
 
@@ -51,12 +52,15 @@ def weigh_matches(pair: FramePair, matches: Matches, settled: np.ndarray) -> Mat
 def _odds(pair: FramePair, matches: Matches, asked: np.ndarray, free: KDTree) -> tuple[np.ndarray, np.ndarray]:
     """(n, candidates) places in the tree of `free` particles, and the odds of each against there being no partner."""
     motion, starts = local_motion(pair, matches, asked, _NEIGHBOURS), pair.first[asked]
-    candidates = free.query(starts + motion.shift, range(1, min(_CANDIDATES, free.n) + 1))[1]
+    miss, candidates = free.query(starts + motion.shift, range(1, min(_CANDIDATES, free.n) + 1))
+    # A particle that the flow takes out of the volume has no partner far away, however well one seems to suit it.
+    stays = ((starts + motion.shift > pair.trees[1].mins) & (starts + motion.shift < pair.trees[1].maxes)).all(1)
+    possible = miss < np.where(stays, *_FURTHEST)[:, None] * pair.spacing
     distance, around = pair.trees[0].query(starts, range(2, _NEIGHBOURS + 2))
     strangers = pair.unmatched(matches)[0][around].mean(1).clip(*_STRANGERS)
     crowd = np.maximum(_NEIGHBOURS / (4 / 3 * np.pi * distance[:, -1] ** 3), pair.spacing**-3)
     odds = _density(free.data[candidates] - starts[:, None], motion) * ((1 - strangers) / strangers**2 / crowd)[:, None]
-    return candidates, odds * ~parted(pair.solids, starts[:, None], free.data[candidates])
+    return candidates, odds * possible * ~parted(pair.solids, starts[:, None], free.data[candidates])
 
 
 def _density(shifts: np.ndarray, motion: LocalMotion) -> np.ndarray:
