@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         console.print(f"error: the device is out of memory ({str(error).splitlines()[0]})")
         sys.exit(1)
     except KeyboardInterrupt as interruption:
-        console.print("interrupted; what was finished is kept, and the same command resumes")
+        console.print("interrupted; what was finished is kept, and the same command, without any --overwrite, resumes")
         if isinstance(interruption.__context__, KeyboardInterrupt):
             os._exit(130)  # a second Ctrl-C does not wait for the threads that still compute
         sys.exit(130)

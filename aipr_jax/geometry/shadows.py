@@ -7,11 +7,11 @@ import numpy as np
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.geometry.handedness import handedness
 from aipr_jax.geometry.sightlines import lines_in_grid
 from aipr_jax.geometry.solids import Solid
 
 _MOST_LINES = 2**20  # a camera; larger images have a line for each block of pixels
-_FURTHEST = 1e3  # diagonals of the volume, beyond which a camera's perspective is too weak to show where it stands
 
 
 class Shadows(NamedTuple):
@@ -37,18 +37,6 @@ class Shadows(NamedTuple):
         return sum(self.sight[camera, axis] * point[axis] for axis in range(3)) > self.at(camera, column, row)
 
 
-def line_of_sight(camera: Camera, grid: Grid) -> np.ndarray:
-    """(3,) unit vector from the camera through the middle of the grid.
-
-    Things shrink with distance. Without perspective, columns, rows and sight are taken as right-handed.
-    """
-    middle, diagonal = grid.bounds.mean(1), np.linalg.norm(np.ptp(grid.bounds, axis=1))
-    sight = camera.direction(middle)
-    step = 0.05 * diagonal * sight
-    near, far = (np.linalg.norm(np.cross(*camera.jacobian(middle + way * step))) for way in (-1, 1))
-    return -sight if np.log(far / near) > 0.2 / _FURTHEST else sight
-
-
 def cast_shadows(
     solids: Sequence[Solid], cameras: Sequence[Camera], grid: Grid, image_shape: Sequence[int]
 ) -> Shadows | None:
@@ -59,11 +47,13 @@ def cast_shadows(
     blocks = [-(-side // block) for side in image_shape]
     pixels = block * np.indices(blocks).reshape(2, -1)[::-1].T + (block - 1) / 2
     outside = 2 * np.linalg.norm(np.ptp(np.hstack([grid.bounds, *(solid.bounds for solid in opaque)]), axis=1))
-    sights, limits = np.stack([line_of_sight(camera, grid) for camera in cameras]), []
+    middle, limits = grid.bounds.mean(1), []
+    # Without perspective to tell which way a camera looks, the axes are taken as right-handed.
+    sights = np.stack([camera.direction(middle) * (handedness(camera, middle) or 1) for camera in cameras])
     for camera, sight in zip(cameras, sights, strict=True):
         points, steps = lines_in_grid(camera, pixels, grid)[..., : len(pixels)].mT.astype(float)
         steps /= (steps @ sight)[:, None]
         starts = grid.to_world(points) - outside * steps
         limit = starts @ sight + np.min([solid.first_hit(starts, steps) for solid in opaque], 0)
         limits.append(np.where(np.isnan(limit), np.inf, limit).reshape(blocks).repeat(block, 0).repeat(block, 1))
-    return Shadows(sights, np.float32(limits)[:, : image_shape[0], : image_shape[1]])
+    return Shadows(sights, np.array(limits, np.float32)[:, : image_shape[0], : image_shape[1]])

@@ -74,7 +74,7 @@ class Solid:
         """By the winding number, which forgives the cracks and overlaps of exported meshes."""
         import igl
 
-        inside = ((points >= self.bounds[:, 0]) & (points <= self.bounds[:, 1])).all(1)
+        inside = np.asarray(((points >= self.bounds[:, 0]) & (points <= self.bounds[:, 1])).all(1))
         inside[inside] = abs(igl.fast_winding_number(self.vertices, self.faces, points[inside])) > 0.5
         return inside
 

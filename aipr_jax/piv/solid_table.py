@@ -12,8 +12,8 @@ from scipy.spatial.transform import Rotation
 from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.solids import Solid
-from aipr_jax.io.markers import METRES
 from aipr_jax.io.meshes import read_solid
+from aipr_jax.io.units import unit_factor
 from aipr_jax.piv.tables import PathText, Range, Table
 
 Point = tuple[float, float, float]
@@ -52,7 +52,7 @@ def load_solids(tables: Sequence[SolidTable], path: Path, grid: Grid, unit: str)
         with naming(f"{path}: solid {number}"):
             solid = _shape(table, path.parent)
             turned = Rotation.from_euler("xyz", table.rotation, degrees=True).apply(solid.vertices)
-            vertices = turned * _scale(table.unit or unit, unit) + table.position
+            vertices = turned * unit_factor(table.unit or unit, unit) + table.position
             solids.append(replace(solid, vertices=vertices, transparent=table.transparent))
             _check_place(solids[-1], grid, unit)
     return tuple(solids)
@@ -62,14 +62,6 @@ def _shape(table: SolidTable, folder: Path) -> Solid:
     if table.file:
         return read_solid(folder / table.file)
     return getattr(Solid, table.shape)(*(getattr(table, key) for key in _NEEDED[table.shape]))
-
-
-def _scale(own: str, unit: str) -> float:
-    if own == unit:
-        return 1.0
-    if own not in METRES or unit not in METRES:
-        raise InputError(f"it is in {own!r}, which cannot be converted to {unit!r}")
-    return METRES[own] / METRES[unit]
 
 
 def _check_place(solid: Solid, grid: Grid, unit: str) -> None:

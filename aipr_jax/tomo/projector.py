@@ -165,7 +165,8 @@ def _shaded(sweep: Sweep, shadows: Shadows) -> Sweep:
         )
         limit = shadows.at(j, *np.asarray(pixels)) + sight[across(layout.axis)[1]] * BORDER
         ends.append((way, way * np.clip(planes * (limit - first) / (last - first), -1, planes)))
-    return replace(sweep, views=sweep.views._replace(ends=tuple(map(_single, map(np.stack, zip(*ends, strict=True))))))
+    ways, lasts = (_single(np.stack(own)) for own in zip(*ends, strict=True))
+    return replace(sweep, views=sweep.views._replace(ends=(ways, lasts)))
 
 
 def _crossings(to_voxels: np.ndarray, plane: float, layout: Layout) -> np.ndarray:

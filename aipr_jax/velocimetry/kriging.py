@@ -97,7 +97,7 @@ def regress(
     """Vectors at the nodes whose (z, y, x) `flag` calls for one, from (n, 3) values at (n, 3) places."""
     tree, spacing, wanted = KDTree(places), particle_spacing(places), np.isin(flag, [Flag.MEASURED, Flag.FILLED])
     if not wanted.any():
-        return VectorField(grid, *np.full((2, *grid.shape, 3), np.nan), flag)
+        return VectorField(grid, np.full((*grid.shape, 3), np.nan), np.full((*grid.shape, 3), np.nan), flag)
     # Nodes that lie close together share their neighbours.
     side = 2 if grid.voxel_size < 1.2 * spacing and not solids else 1
     blocks = np.unique(np.ravel_multi_index((np.argwhere(wanted) // side * side).T, grid.shape))
@@ -108,7 +108,8 @@ def regress(
     result[:, *np.moveaxis(groups, -1, 0)] = _interpolate(tree, values, targets, scales, divergence_free, solids)
     result = np.where(wanted[..., None], result[:, :-1, :-1, :-1], np.nan)
     _steer(result, tree, values, usual, grid, spacing, solids)
-    field = VectorField(grid, *result, flag).flagged(wanted & ~np.isfinite(result).all((0, -1)), Flag.REJECTED)
+    field = VectorField(grid, result[0], result[1], flag)
+    field = field.flagged(wanted & ~np.isfinite(result).all((0, -1)), Flag.REJECTED)
     return without_divergence(field) if divergence_free else field
 
 

@@ -61,7 +61,7 @@ def estimate(
     left -= places @ gradient
     # Where the values vary by no more than their errors, as in still fluid, there is nothing to follow.
     calm = noise.variance * count[:, 0] / ((left**2).sum(1) + 1e-30)
-    shares = noise.share + _CALM * np.interp(calm, [0.4, 1], [0, 1]) ** 2
+    shares = noise.share + _CALM * np.interp(calm, [0.6, 1.1], [0, 1]) ** 2
     among, between = covariance(places, places, solenoidal), covariance(places, targets, solenoidal)
     prior = np.diagonal(covariance(targets, targets, solenoidal), axis1=1, axis2=2)
 

@@ -63,7 +63,10 @@ def flag_nodes(
         flag[doubtful] = np.minimum(flag[doubtful], _among(places, nodes[doubtful], spacing, solids))
     bare = np.flatnonzero(flag == Flag.MASKED)
     flag[bare[KDTree(strays).query(nodes[bare], distance_upper_bound=_LOST * spacing)[0] < np.inf]] = Flag.REJECTED
-    flag[in_voids(paths[0], strays, grid).ravel()] = Flag.MASKED
+    empty = np.ones(grid.shape, bool)
+    for places in paths:
+        empty &= empty.any() and in_voids(places, strays, grid)
+    flag[empty.ravel()] = Flag.MASKED
     if len(lost):
         to_lost = KDTree(lost).query(nodes, distance_upper_bound=_FURTHEST * spacing, workers=-1)[0]
         close = np.flatnonzero(np.isfinite(to_lost))
