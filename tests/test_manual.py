@@ -125,7 +125,7 @@ def test_setting_up_a_rig(lab, rig):
 
 
 def test_running_velocity_and_clusters(lab, short_trainings):
-    (timing,) = blocks("velocity", "toml")
+    timing, solids = blocks("velocity", "toml")
     assert TimingTable(**tomllib.loads(timing)["timing"]).pairing == "double-frame"
     with Path("experiment.toml").open("a") as file:
         file.write(timing)
