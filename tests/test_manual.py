@@ -127,6 +127,8 @@ def test_setting_up_a_rig(lab, rig):
 def test_running_velocity_and_clusters(lab, short_trainings):
     timing, solids = blocks("velocity", "toml")
     assert TimingTable(**tomllib.loads(timing)["timing"]).pairing == "double-frame"
+    Path("solids.toml").write_text(Path("experiment.toml").read_text() + solids)
+    assert [solid.transparent for solid in aipr_jax.load_experiment("solids.toml").solids] == [False, True]
     with Path("experiment.toml").open("a") as file:
         file.write(timing)
     for page in ("running", "velocity", "clusters"):
