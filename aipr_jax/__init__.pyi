@@ -55,13 +55,14 @@ from .spray.classifier import Classifier as Classifier
 from .spray.classifier import classify as classify
 from .spray.data.dataset import load_dataset as load_dataset
 from .spray.demo import write_sprays as write_sprays
+from .spray.events import predict_to_files as predict_to_files
+from .spray.labelling.page import write_labelling_page as write_labelling_page
 from .spray.measure.files import measure_to_files as measure_to_files
 from .spray.measure.run import measure_spray as measure_spray
 from .spray.measure.settings import MeasureSettings as MeasureSettings
 from .spray.model_file import load_classifier as load_classifier
 from .spray.predict import explain as explain
 from .spray.predict import predict_frames as predict_frames
-from .spray.predict import predict_to_files as predict_to_files
 from .spray.pretrained import load_resnet as load_resnet
 from .spray.training.augment import mixup as mixup
 from .spray.training.recipe import PRESETS as PRESETS

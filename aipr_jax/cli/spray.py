@@ -4,7 +4,7 @@ import collections
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import App, Parameter
 
@@ -12,9 +12,6 @@ from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
 from aipr_jax.spray.measure.settings import FOUND, MeasureSettings
 from aipr_jax.spray.training.recipe import PRESETS, Preset, Recipe
-
-if TYPE_CHECKING:
-    from aipr_jax.spray.predict import Timeline
 
 app = App(name="spray", help="Sort spray images into your own classes, and measure them.")
 
@@ -24,19 +21,23 @@ class RecipeOptions:
     """How to train.
 
     Args:
-        preset: features trains small heads on frozen features, and takes a minute or two. paper fine-tunes
+        preset: features trains small heads with Mixup and jitter, and takes minutes. paper fine-tunes
             the last block with Mixup and augmentation, and takes hours on a CPU. The other options change a preset.
         weights: An ImageNet ResNet: its name on the Hugging Face hub, or a safetensors file.
         size: Pixels along each side after resizing; a multiple of 32.
         mixup: Alpha of Mixup; 0 for none.
-        rotation: Degrees either way, for the paper's presets.
-        shift: Share of a side either way, for the paper's presets.
-        flip: Mirror left to right, for the paper's presets.
+        rotation: Degrees either way; beyond the default's own jitter.
+        shift: Share of a side either way; likewise.
+        flip: Mirror left to right.
         epochs: At most, for the paper's presets.
         batch: Images per step, over all devices.
         learning_rate: Adam's first.
         bits: The camera's depth, for 16-bit files; found from the brightest count if not given.
         seed: Of the splits, batches and augmentation.
+        balance: Favour rare classes: the best balanced accuracy, at some cost in accuracy.
+        crop: Left, top, width and height of the part of each frame to use, in pixels.
+        mask: An image that is black where frames are not to be used.
+        background: An image or a recording without spray, whose pattern is taken out of each frame.
     """
 
     preset: Preset = "features"
@@ -51,6 +52,10 @@ class RecipeOptions:
     learning_rate: float | None = None
     bits: int | None = None
     seed: int | None = None
+    balance: bool | None = None
+    crop: tuple[int, int, int, int] | None = None
+    mask: str | None = None
+    background: str | None = None
 
     def recipe(self) -> Recipe:
         import jax
@@ -132,8 +137,9 @@ def predict(
     fps: float | None = None,
     idle: str | None = None,
     collapse: str | None = None,
+    background: Path | None = None,
 ) -> None:
-    """Label every frame. A recording also gets a timeline picture and a table of events, beside the CSV.
+    """Label every frame. A recording also gets a timeline picture and tables of its events, beside the CSV.
 
     Args:
         model: The folder from train.
@@ -143,18 +149,21 @@ def predict(
         fps: Frames per second, where the file does not say.
         idle: The class without spray, unless it has a name such as pre_post or empty.
         collapse: The class of collapsed spray, unless it is named collapse.
+        background: This day's empty frame, for a model that was trained with one.
     """
     keep_compilations()
+    from aipr_jax.spray.events import predict_to_files
     from aipr_jax.spray.model_file import load_classifier
-    from aipr_jax.spray.predict import predict_to_files
 
+    loaded = load_classifier(model).with_background(background, bits) if background else load_classifier(model)
     with progress_bar("predict") as advance:
         result, timelines = predict_to_files(
-            load_classifier(model), input, out, bits=bits, rate=fps, idle=idle, collapse=collapse, on_progress=advance
+            loaded, input, out, bits=bits, rate=fps, idle=idle, collapse=collapse, on_progress=advance
         )
     flags = collections.Counter(filter(None, result.flags))
     print(f"{out}: {len(result.pages):,} frames" + "".join(f", {count:,} {flag}" for flag, count in flags.items()))
-    _print_events(timelines)
+    for timeline in timelines[:_MOST_LINES]:
+        print(timeline)
     _fail_on(result.errors, "label")
 
 
@@ -199,6 +208,44 @@ def measure(
 
 
 @app.command
+def label(
+    input: Path,
+    *,
+    out: Path,
+    classes: Annotated[tuple[str, ...], Parameter(consume_multiple=True, negative=())] = (),
+    labels: Path | None = None,
+    model: Path | None = None,
+    count: int = 1000,
+    bits: int | None = None,
+) -> None:
+    """Write an offline page on which ranges of frames are marked with a few clicks, and saved as the labels CSV.
+
+    Args:
+        input: An image, a recording or a folder of them.
+        out: The HTML file.
+        classes: Their names; the four regimes of a multi-hole spray if not given. More can be added on the page.
+        labels: A CSV from before, to go on from.
+        model: The folder from train. It offers the frames most worth labelling next.
+        count: About how many frames to show. A range also takes in those between them.
+        bits: As for predict.
+    """
+    from aipr_jax.spray.labelling.page import write_labelling_page
+
+    loaded = None
+    if model:
+        keep_compilations()
+        from aipr_jax.spray.model_file import load_classifier
+
+        loaded = load_classifier(model)
+    names = [name.strip() for given in classes for name in given.split(",") if name.strip()]
+    with progress_bar("label") as advance:
+        write_labelling_page(
+            input, out, classes=names, labels=labels, model=loaded, count=count, bits=bits, on_progress=advance
+        )
+    print(f"Open {out} in a browser. Train on the file that it saves: aipr spray train labels.csv --out MODEL")
+
+
+@app.command
 def demo(data: Path | None = None, *, out: Path = Path("spray-demo"), options: Options = _DEFAULTS) -> None:
     """Train on synthetic sprays, then label a new recording and draw its timeline.
 
@@ -212,7 +259,8 @@ def demo(data: Path | None = None, *, out: Path = Path("spray-demo"), options: O
     with progress_bar("demo") as advance:
         scores, timelines = run_spray_demo(out, data, options.recipe(), advance)
     print(scores, *["These sprays are drawings: the score says nothing about real ones."] * (data is None), sep="\n")
-    _print_events(timelines)
+    for timeline in timelines[:_MOST_LINES]:
+        print(timeline)
     print(f"Pictures: {', '.join(str(path) for path in sorted(out.glob('*.png')))}")
 
 
@@ -223,10 +271,3 @@ def _fail_on(errors: list[str], lacking: str) -> None:
 
 def _new_folder(name: str) -> Path:
     return next(path for n in range(1, 10**6) if not (path := Path(f"{name}-{n}")).exists())
-
-
-def _print_events(timelines: "list[Timeline]") -> None:
-    for timeline in timelines:
-        for injection in timeline.injections[:20]:
-            events = [f"{name} at frame {frame}" for name, frame in injection._asdict().items() if frame is not None]
-            print(f"{timeline.source}: injection {', '.join(events) or 'throughout'}")

@@ -3,7 +3,8 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from aipr_jax.models.resnet import ResNet, Variables
+from aipr_jax.errors import InputError, naming
+from aipr_jax.models.resnet import ResNet, Variables, multiplying_type
 from aipr_jax.parallel import cores, in_threads
+from aipr_jax.spray.data.frames import Correction, Crop, read_correction, share_of_white, square
 from aipr_jax.xla import WIDE_VECTORS
 
 
@@ -22,6 +25,7 @@ class Places(NamedTuple):
     mean: Any
     scale: Any
     detectors: Any = None  # (channels, detectors): learned patterns in what departs from the usual
+    level: Any = None  # (channels,) over all places; release 0.1 has none, nor the feature that needs it
 
 
 class Head(NamedTuple):
@@ -30,7 +34,8 @@ class Head(NamedTuple):
     scale: Any  # (features,)
     kernel: Any  # (features, classes), on standardised features and with the calibration folded in
     bias: Any  # (classes,)
-    far: Any  # the rms of standardised features past which an image is unlike the training images
+    far: Any  # the distance from the nearest of `known` past which an image is unlike the training images
+    known: Any  # (examples, features): the first of some training examples' standardised features
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,24 @@ class Classifier:
     bits: int | None  # of its training files that left their depth open
     seen: np.ndarray  # thumbnails of the training images, by which `evaluate` knows them again
     training: dict[str, Any]  # the recipe, and the names of the training recordings
+    crop: Crop | None = None
+    correction: Correction = field(default_factory=Correction)
+
+    def __repr__(self) -> str:
+        return f"Classifier(classes={self.classes}, size={self.size})"
+
+    def with_background(self, path: Path | str, bits: int | None = None) -> "Classifier":
+        """For another day's frames: with their empty frame in place of the training's."""
+        if self.correction.background is None:
+            raise InputError(f"{path}: the model was trained without a background, so leave out --background")
+        new = read_correction(None, path, self.size, self.crop, bits or self.bits or 12).background
+        return replace(self, correction=self.correction._replace(background=new))
 
 
 class Prediction(NamedTuple):
     probabilities: Any  # (n, classes)
     unfamiliar: Any  # (n,) whether an image is unlike the training images
+    novelty: Any  # (n,) how unlike: above 1 is unfamiliar
 
 
 def feature_maps(network: ResNet, variables: Variables, images: Array) -> Array:
@@ -63,19 +81,36 @@ def departures(maps: Array, places: Places) -> Array:
 
 def detect(unusual: Array, detectors: Array) -> Array:
     """(batch, y, x, channels) departures to (batch, 2, detectors): each one's mean response, and its strongest."""
-    flat = unusual.astype(jnp.bfloat16).reshape(-1, len(detectors))
-    response = jax.nn.relu(jnp.dot(flat, detectors.astype(jnp.bfloat16), preferred_element_type=jnp.float32))
+    flat, detectors = (
+        a.astype(multiplying_type(jnp.bfloat16)) for a in (unusual.reshape(-1, len(detectors)), detectors)
+    )
+    response = jax.nn.relu(jnp.dot(flat, detectors, preferred_element_type=jnp.float32))
     response = response.reshape(len(unusual), -1, detectors.shape[1])
     return jnp.stack([response.mean(1), 0.3 * response.max(1)], 1)
 
 
-def pool(maps: Array, places: Places | None) -> Array:
-    """(batch, features): each channel's mean and, with `places`, its most unusual value and what is detected."""
+def summarise(maps: Array, places: Places, emphasis: Array | float = 1.0) -> Array:
+    """(batch, features): each channel's mean, its most unusual value for the place, and its highest anywhere."""
+    unusual = emphasis * departures(maps, places)
+    peaks = [] if places.level is None else [(emphasis * (maps - places.level)).max((1, 2))]
+    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2)), *peaks], -1)
+
+
+def pool(maps: Array, places: Places | None, emphasis: Array | float = 1.0) -> Array:
+    """(batch, features): with `places`, the summary and what is detected; without, each channel's mean.
+
+    The features grow in proportion to `emphasis`, so its gradient at a place is what that place adds to them.
+    """
     if places is None:
-        return maps.mean((1, 2), jnp.float32)
-    unusual = departures(maps, places)
-    detected = detect(unusual, places.detectors).reshape(len(maps), -1)
-    return jnp.concatenate([unusual.mean((1, 2)), unusual.max((1, 2)), detected], -1)
+        return (emphasis * maps.astype(jnp.float32)).mean((1, 2))
+    detected = detect(emphasis * departures(maps, places), places.detectors).reshape(len(maps), -1)
+    return jnp.concatenate([summarise(maps, places, emphasis), detected], -1)
+
+
+def distances_to(known: Any, standardised: Any) -> Any:
+    """(n, examples) rms differences over the features that `known` has, for NumPy or JAX arrays."""
+    own = standardised[:, : known.shape[1]]
+    return (((own**2).sum(1)[:, None] + (known**2).sum(1) - 2 * own @ known.T).clip(0) / known.shape[1]) ** 0.5
 
 
 def head_logits(head: Head, features: Array) -> Array:
@@ -84,8 +119,8 @@ def head_logits(head: Head, features: Array) -> Array:
 
 def judge_maps(head: Head, maps: Array) -> Prediction:
     features = pool(maps, head.places)
-    distance = jnp.sqrt((((features - head.mean) / head.scale) ** 2).mean(-1))
-    return Prediction(jax.nn.softmax(head_logits(head, features)), distance > head.far)
+    novelty = distances_to(head.known, (features - head.mean) / head.scale).min(1) / head.far
+    return Prediction(jax.nn.softmax(head_logits(head, features)), novelty > 1, novelty)
 
 
 @jax.jit(static_argnums=0, compiler_options=WIDE_VECTORS)
@@ -124,28 +159,48 @@ def stream_maps(network: ResNet, variables: Variables, images: Iterable[np.ndarr
 
 
 def stream_predictions(model: Classifier, images: Iterable[np.ndarray]) -> Iterator[Prediction]:
-    variables = for_inference(model.network, model.variables)
+    """For (size, size) images from 0 to 1, already cropped."""
+    variables, images = for_inference(model.network, model.variables), map(model.correction.apply, images)
     return in_batches(functools.partial(_judge_images, model.network, variables, jax.device_put(model.head)), images)
 
 
-def classify(model: Classifier, images: Iterable[np.ndarray]) -> Prediction:
-    """For (size, size) images from 0 to 1. An image's result does not depend on the others."""
-    return Prediction(*map(np.array, zip(*stream_predictions(model, images), strict=True)))
+def classify_squares(model: Classifier, images: Iterable[np.ndarray]) -> Prediction:
+    """All of `stream_predictions`, as arrays."""
+    if not (predictions := list(stream_predictions(model, images))):
+        raise InputError("there are no frames to classify")
+    return Prediction(*map(np.array, zip(*predictions, strict=True)))
+
+
+def classify(model: Classifier, images: Iterable[np.ndarray], *, bits: int | None = None) -> Prediction:
+    """For (rows, columns) frames of any size, as they are read. A frame's result does not depend on the others.
+
+    `uint8` frames end at 255, and floats below 2 at 1. Others are counts of `bits`, or of the training frames' depth.
+    """
+    depth = bits or model.training.get("depth") or model.bits or 8
+
+    def squares() -> Iterator[np.ndarray]:
+        for i, image in enumerate(images):
+            with naming(f"frame {i}"):
+                frame = share_of_white(np.asarray(image), depth)
+                is_whole = model.crop and frame.shape == (model.crop.frame_height, model.crop.frame_width)
+                is_ready = frame.shape == (model.size, model.size) and not is_whole
+                frame = square(frame, model.size, None if is_ready else model.crop)
+            yield frame
+
+    return classify_squares(model, squares())
 
 
 @jax.jit
 def _evidence(head: Head, maps: Array) -> tuple[Array, Array]:
-    def lead(maps: Array) -> Array:
-        logits = head_logits(head, pool(maps, head.places))
-        return (
-            logits.max(-1) - jnp.average(logits, -1, weights=jnp.broadcast_to(head.bias > -1e3, logits.shape))
-        ).sum()
+    def lead(emphasis: Array) -> Array:
+        logits = head_logits(head, pool(maps, head.places, emphasis[..., None]))
+        occurs = jnp.broadcast_to(head.bias > -1e3, logits.shape)
+        return (logits.max(-1) - jnp.average(logits, -1, weights=occurs)).sum()
 
-    maps = maps.astype(jnp.float32)
-    evidence = (jax.grad(lead)(maps) * (maps - (head.places.mean if head.places else 0))).sum(-1)
-    return judge_maps(head, maps).probabilities, evidence
+    return judge_maps(head, maps).probabilities, jax.grad(lead)(jnp.ones(maps.shape[:3]))
 
 
 def class_activation(model: Classifier, images: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """(n, classes) probabilities, and what each of (n, rows, columns) parts adds to the lead of the chosen class."""
-    return jax.device_get(_evidence(model.head, np.stack(list(stream_maps(model.network, model.variables, images)))))
+    maps = stream_maps(model.network, model.variables, map(model.correction.apply, images))
+    return jax.device_get(_evidence(model.head, np.stack(list(maps))))

@@ -1,5 +1,7 @@
 """Synthetic spray recordings on disk, and the whole way from them to a timeline."""
 
+import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,11 @@ import tifffile
 from aipr_jax.errors import InputError
 from aipr_jax.io.tables import write_table
 from aipr_jax.parallel import Progress, quiet
-from aipr_jax.spray.predict import Timeline, explain, predict_to_files
+from aipr_jax.spray.events import predict_to_files
+from aipr_jax.spray.outputs import Outputs
+from aipr_jax.spray.predict import explain
 from aipr_jax.spray.scoring.scores import Scores
+from aipr_jax.spray.timeline import Timeline
 from aipr_jax.spray.training.recipe import PRESETS, Recipe
 from aipr_jax.spray.training.train import train_classifier
 from aipr_jax.synthetic.sprays import REGIMES, make_injection
@@ -19,15 +24,27 @@ _MARK = ".aipr-spray-demo"
 
 def write_sprays(folder: Path | str, recordings: int = 24, frames: int = 14, seed: int = 0) -> Path:
     """Labelled 12-bit TIFFs of whole injections, from no collapse to full collapse. Returns their labels.csv."""
-    folder, rows = Path(folder), []
-    folder.mkdir(parents=True, exist_ok=True)
-    for i, collapse in enumerate(np.linspace(0, 1, recordings)):
-        images, labels = make_injection(collapse, frames, seed=(seed, i), outlined=0.15)
-        for frame, (image, label) in enumerate(zip(images, labels, strict=True)):
-            rows.append((f"run{seed}_{i:02d}_{frame:03d}.tif", REGIMES[label], f"run{seed}_{i:02d}"))
-            tifffile.imwrite(folder / rows[-1][0], image)
-    write_table(folder / "labels.csv", ["path", "label", "group"], rows)
-    return folder / "labels.csv"
+    table, runs = Path(folder) / "labels.csv", [f"run{seed}_{i:02d}" for i in range(recordings)]
+    rows, files = [], [[table.with_name(f"{run}_{frame:03d}.tif") for frame in range(frames)] for run in runs]
+    with Outputs(table, _released_files).replacing(itertools.chain.from_iterable(files)):
+        for i, collapse in enumerate(np.linspace(0, 1, recordings)):
+            for path, image, label in zip(
+                files[i], *make_injection(collapse, frames, (seed, i), outlined=0.15), strict=True
+            ):
+                tifffile.imwrite(path, image)
+                rows.append((path.name, REGIMES[label], runs[i]))
+        write_table(table, ["path", "label", "group"], rows)
+    return table
+
+
+def _released_files(table: Path) -> list[Path]:
+    """The drawings of release 0.1, if this is their table."""
+    drawn = re.findall(rb"^((run\d+_\d\d)_\d{3}\.tif),\w+,\2\r$", content := table.read_bytes(), re.MULTILINE)
+    return (
+        [table, *(table.with_name(name.decode()) for name, _ in drawn)]
+        if len(drawn) == content.count(b"\n") - 1 > 0
+        else []
+    )
 
 
 def run_spray_demo(
@@ -49,5 +66,6 @@ def run_spray_demo(
     else:
         source = data if data.is_dir() else data.parent
     _, timelines = predict_to_files(model, source, out / "predictions.csv", on_progress=on_progress)
+    (out / "activations.png").unlink(missing_ok=True)  # the folder is the demo's own
     explain(model, source, out / "activations.png")
     return scores, timelines

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aipr_jax.errors import InputError
+from aipr_jax.errors import InputError, naming
 from aipr_jax.io.folders import find_images, is_hidden, natural_order
 from aipr_jax.io.text import read_text
 
@@ -17,7 +17,9 @@ _NAMES = {
     "label": "label class regime category",
     "group": "group recording",
     "fold": "fold",
-    "frame": "frame",
+    "frame": "frame frames",
+    "first": "first firstframe start startframe from",
+    "last": "last lastframe end endframe to",
 }
 
 
@@ -27,6 +29,7 @@ class Entry(NamedTuple):
     group: str = ""  # the recording that it is from
     fold: str = ""
     frame: str = ""  # in a multi-frame file, from 0; all of them if empty
+    frames: range | None = None  # of a recording, which `path` may then name by its folder
 
 
 def same_name(name: str) -> str:
@@ -61,7 +64,24 @@ def _columns(path: Path, cells: Sequence[str]) -> dict[str, int]:
             if words.count(name) > 1:
                 raise InputError(f"{path}: two columns are headed {name!r}")
             found[role] = words.index(name)
+    if not {"first", "last"} <= found.keys():  # alone, either may be any note
+        found = {role: i for role, i in found.items() if role not in ("first", "last")}
     return found if {"path", "label"} <= found.keys() else {}
+
+
+def _entry(folder: Path, cells: dict[str, str]) -> Entry:
+    """A range is in the columns first and last, or like 10-25 in the column frame."""
+    values = {role: re.sub(r"^'(?=[-+=@])", "", cell) for role, cell in cells.items()}  # as text is kept from running
+    frame, ends = values.pop("frame", ""), [values.pop("first", ""), values.pop("last", "")]
+    if not any(ends) and (span := re.fullmatch(r"(\d+)\s*(?:[-\u2013]|\.\.|to)\s*(\d+)", frame)):
+        frame, ends = "", list(span.groups())
+    for number in ends if any(ends) else filter(None, [frame]):
+        if not re.fullmatch(r"\d{1,12}(\.0+)?", number):
+            raise InputError(f"the frame {number!r} is not a whole number; a range takes the columns first and last")
+    frames = range(int(float(ends[0])), int(float(ends[1])) + 1) if any(ends) else None
+    if frames is not None and not frames:
+        raise InputError(f"the last frame, {ends[1]}, comes before the first, {ends[0]}")
+    return Entry(folder / values.pop("path").replace("\\", "/"), frame=frame.partition(".")[0], frames=frames, **values)
 
 
 def _from_table(path: Path) -> tuple[list[Entry], list[str]]:
@@ -90,9 +110,8 @@ def _from_table(path: Path) -> tuple[list[Entry], list[str]]:
             raise InputError(f"{path}, line {line}: more values than the header has, or a stray quotation mark")
         if empty := [role for role in ("path", "label", "fold") if values.get(role) == ""]:
             raise InputError(f"{path}, line {line}: the {empty[0]} is empty")
-        if values.get("frame") and not re.fullmatch(r"\d{1,12}", values["frame"]):
-            raise InputError(f"{path}, line {line}: the frame {values['frame']!r} is not a whole number")
-        entries.append(Entry(path.parent / values.pop("path").replace("\\", "/"), **values))
+        with naming(f"{path}, line {line}"):
+            entries.append(_entry(path.parent, values))
     if not entries:
         raise InputError(f"{path}: there are no rows under the header")
     return entries, [entry.label for entry in entries]

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from aipr_jax.io.figures import literal, save_figure
 from aipr_jax.spray.data.recordings import Recording
-from aipr_jax.spray.timeline import Injection
+from aipr_jax.spray.timeline import Timeline
 
 if TYPE_CHECKING:
     from aipr_jax.spray.scoring.scores import Scores
@@ -36,37 +36,31 @@ def draw_confusion(path: Path, scores: "Scores") -> None:
     save_figure(figure, path)
 
 
-def draw_timeline(
-    path: Path,
-    title: str,
-    classes: Sequence[str],
-    probabilities: np.ndarray,
-    doubtful: np.ndarray,
-    injections: Sequence[Injection],
-    rate: float | None,
-) -> None:
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    axes, step = figure.subplots(), 1000 / rate if rate else 1
-    time = np.arange(len(probabilities)) * step
-    shown = axes.stackplot(time, np.nan_to_num(probabilities).T, step="mid", alpha=0.7, linewidth=0)
-    legend: dict[str, Artist] = dict(zip(map(literal, classes), shown, strict=True))
+def draw_timeline(path: Path, timeline: Timeline) -> None:
+    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    (axes, below), (step, label) = figure.subplots(2, sharex=True, height_ratios=(3, 1)), time_step(timeline.recording)
+    time, doubtful = np.arange(len(timeline.flags)) * step, np.array(timeline.flags) != ""
+    shown = axes.stackplot(time, np.nan_to_num(timeline.probabilities).T, step="mid", alpha=0.7, linewidth=0)
+    legend: dict[str, Artist] = dict(zip(map(literal, timeline.classes), shown, strict=True))
     (legend["doubtful frame"],) = axes.plot(time[doubtful], np.full(doubtful.sum(), 1.03), "kx", markersize=4)
-    for events in injections:
+    for events in timeline.injections:
         for name, frame, style in zip(
             ("injection start", "injection end", "collapse onset"), events, ["-", "--", ":"], strict=True
         ):
             if frame is not None:
                 legend[name] = axes.axvline(frame * step, color="black", linestyle=style)
-    axes.set(xlim=(0, time[-1]), ylim=(0, 1.06), ylabel="probability", title=literal(title))
-    axes.set_xlabel("time from the first frame (ms)" if rate else "frame")
+    title = literal(f"{timeline.source}: {timeline.verdict}")
+    axes.set(xlim=(0, time[-1]), ylim=(0, 1.06), ylabel="probability", title=title)
+    below.plot(time, timeline.novelty, "k")
+    legend["unfamiliar above"] = below.axhline(1, color="red", linewidth=0.8)
+    below.set(xlabel=label, ylabel="novelty", ylim=(0, None))
     figure.legend(list(legend.values()), list(legend), loc="outside right center")
     save_figure(figure, path)
 
 
-def time_axis(recording: Recording) -> tuple[np.ndarray, str]:
-    """Where each frame is drawn, and the axis's label."""
-    frames, rate = np.array(recording.frames), recording.rate
-    return (frames * 1000 / rate, "time from the first frame (ms)") if rate else (frames, "frame")
+def time_step(recording: Recording) -> tuple[float, str]:
+    """From frame to frame along an axis, and that axis's label."""
+    return (1000 / recording.rate, "time from the first frame (ms)") if recording.rate else (1, "frame")
 
 
 def _columns(count: int) -> int:
@@ -91,12 +85,19 @@ def frame_axes(figure: Figure | SubFigure, titles: Sequence[str]) -> list[Axes]:
     return panels
 
 
-def draw_activations(path: Path, images: Sequence[np.ndarray], evidence: np.ndarray, titles: Sequence[str]) -> None:
-    figure = Figure(figsize=grid_size([image.shape for image in images]), layout="constrained")
+def draw_activations(
+    path: Path,
+    images: Sequence[np.ndarray],
+    shapes: Sequence[tuple[int, ...]],
+    evidence: np.ndarray,
+    titles: Sequence[str],
+) -> None:
+    """The network's square images are drawn in the `shapes` of their frames."""
+    figure = Figure(figsize=grid_size(shapes), layout="constrained")
     figure.suptitle("Red: what spoke for the label")
     brightest = max(max(image.max() for image in images), 0.05)
-    for axes, image, own in zip(frame_axes(figure, titles), images, evidence, strict=True):
-        extent = axes.imshow(image, cmap="gray", vmin=0, vmax=brightest).get_extent()
+    for axes, image, (rows, columns), own in zip(frame_axes(figure, titles), images, shapes, evidence, strict=True):
+        axes.imshow(image, cmap="gray", vmin=0, vmax=brightest, extent=(extent := (0, columns, 0, rows)))
         red = np.stack(np.broadcast_arrays(1, 0, 0, 0.6 * np.clip(own / max(own.max(), 1e-9), 0, 1)), -1)
         axes.imshow(red, extent=extent, interpolation="bilinear")
         axes.set_axis_off()

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,13 +23,18 @@ _RENAMES = (
     (r"shortcut\.convolution", "downsample.0"),
     (r"shortcut\.normalization", "downsample.1"),
 )
+# The presets' weights, as they were when the presets were measured.
+_REVISIONS = {
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/resnet50.tv_in1k": "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa",
+}
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
 def load_resnet(weights: str | Path = "timm/resnet50.a1_in1k") -> tuple[ResNet, Variables]:
     """The network that some PyTorch weights describe, and those weights for it.
 
-    `weights` is a safetensors file, a folder with model.safetensors, or a name on the hub.
+    `weights` is a safetensors file, a folder with model.safetensors, or a name on the hub, as name or name@revision.
     """
     path = _find(str(weights))
     arrays = {}
@@ -69,17 +75,19 @@ def _from_torch(array: np.ndarray) -> np.ndarray:
 
 
 def _find(weights: str) -> Path:
-    path = Path(weights)
-    if path.exists() or path.suffix in (".safetensors", ".pt", ".pth", ".bin") or weights.count("/") != 1:
+    path, (name, _, revision) = Path(weights), weights.partition("@")
+    is_file_name = path.suffix in (".safetensors", ".pt", ".pth", ".bin")
+    if path.exists() or is_file_name or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         return path / "model.safetensors" if path.is_dir() else path
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if isinstance(cached := try_to_load_from_cache(weights, "model.safetensors"), str):
-        return Path(cached)
+    wanted: dict[str, Any] = {"filename": "model.safetensors", "revision": revision or _REVISIONS.get(name)}
     try:
-        return Path(hf_hub_download(weights, "model.safetensors"))
+        cached = try_to_load_from_cache(name, **wanted)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, **wanted))
     except Exception as error:  # the hub's client passes on those of its HTTP library too
         raise InputError(
-            f"{weights}: cannot get these weights from the Hugging Face hub ({str(error).splitlines()[0][:200]}). "
-            "Without a network, copy their model.safetensors here and give that file as --weights"
+            f"{weights}: there is no such file, and these weights cannot be had from the Hugging Face hub "
+            f"({str(error).splitlines()[0][:200]}). Without a network, copy their model.safetensors here and give "
+            "that file as --weights"
         ) from error

@@ -3,6 +3,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -10,19 +11,25 @@ import pytest
 import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from scipy import ndimage
 
 from aipr_jax import (
     PRESETS,
+    InputError,
     classify,
     evaluate,
     load_classifier,
     load_dataset,
     load_resnet,
     predict_frames,
+    predict_to_files,
     train_classifier,
 )
 from aipr_jax.cli import main
 from aipr_jax.spray.classifier import class_activation
+from aipr_jax.spray.data.frames import Crop, read_correction
+from aipr_jax.spray.model_file import save_classifier
+from aipr_jax.spray.training.fitting import class_bias
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
 
@@ -57,14 +64,74 @@ def test_a_recording_gets_labels_events_and_pictures(trained, draw, tmp_path):
         "empty",
         "wide",
         "doubtful",
+        "novelty",
+        "time",
     ]
     assert [row["label"] for row in rows] == names and {float(row["'=unused"]) for row in rows} == {0}
     (events,) = rows_of(tmp_path / "p_events.csv")
-    assert list(events.values())[1:] == ["6", "20", "13", "0.0006", "0.002", "0.0013"]
+    assert list(events.values())[1:7] == ["6", "20", "13", "0.0006", "0.002", "0.0013"] and not events["doubt"]
     main(
         ["spray", "explain", moved, str(tmp_path / "shot $1$.tif"), "--out", str(tmp_path / "why.png"), "--count", "3"]
     )
     assert (tmp_path / "p_timeline.png").exists() and (tmp_path / "why.png").exists()
+
+
+def test_a_folder_of_recordings_is_numbered_named_and_summed_up(trained, draw, tmp_path):
+    rng, shots = np.random.default_rng(3), tmp_path / "shots"
+    (shots / "day 1").mkdir(parents=True)
+    for number in (3, 4, 5, 6, 7, 8, 10, 11, 12):
+        tifffile.imwrite(shots / "day 1" / f"{number}.tif", draw("wide" if number > 6 else "empty", rng))
+    chequers = np.uint16(np.indices((5, 64, 64)).sum(0) // 3 % 2 * 4095)
+    tifffile.imwrite(shots / "odd.tif", chequers, photometric="minisblack")
+    predict_to_files(trained[1], shots, tmp_path / "p.csv", rate=100)
+    assert [(row["frame"], row["time"]) for row in rows_of(tmp_path / "p.csv")[5:7]] == [("5", "0.05"), ("7", "0.07")]
+    assert {path.name for path in tmp_path.glob("*.png")} == {"p_timeline_day_1.png", "p_timeline_odd.png"}
+    sound, odd = rows_of(tmp_path / "p_summary.csv")
+    assert (sound["verdict"], sound["start_frame"], sound["seconds_wide"]) == ("sound", "4", "0.06")
+    assert odd["verdict"] == "unfamiliar" and float(odd["novelty"]) > 1 > float(sound["novelty"])
+    change = rows_of(tmp_path / "p_changes.csv")[1]
+    assert [change[name] for name in ("previous", "label", "first", "last")] == ["empty", "wide", "4", "9"]
+
+
+def test_another_day_in_the_lab_changes_neither_labels_nor_flags(trained, draw):
+    model, rng, names = trained[1], np.random.default_rng(4), ["empty", "wide", "collapse"] * 10
+    frames = np.float32([draw(name, rng) for name in names])
+    shifted = ndimage.shift(frames, (0, 1, 2), order=0, mode="nearest")
+    noisy = (frames + rng.normal(0, 0.02 * 4095, frames.shape)).clip(0, 4095)
+    for changed in (shifted, frames / 2, ndimage.gaussian_filter(frames, (0, 0.45, 0.45)), noisy):
+        assert (np.array(model.classes)[classify(model, changed).probabilities.argmax(1)] == names).mean() >= 0.95
+    assert classify(model, 0.96 * shifted).unfamiliar.mean() <= 0.1
+
+
+def test_frames_are_classified_as_they_are_read(trained, draw, tmp_path):
+    model, frame = trained[1], draw("collapse", np.random.default_rng(5))
+    tifffile.imwrite(tmp_path / "a.tif", frame)
+    eight_bits = np.rint(frame / 4095 * 255).astype(np.uint8)
+    forms = frame, np.float32(frame), frame / 4095, eight_bits, np.dstack([eight_bits] * 3)
+    expected = predict_frames(model, tmp_path / "a.tif").probabilities
+    assert_allclose(classify(model, forms).probabilities, expected.repeat(5, 0), atol=0.02)
+    with pytest.raises(InputError, match="frame 1: counts reach"):
+        classify(model, [frame, frame * 16])
+    assert len(repr(model)) < 100
+
+
+def test_a_model_remembers_its_crop_and_mask(trained, draw, tmp_path):
+    frame, crop = draw("wide", np.random.default_rng(6)), Crop(10, 5, 90, 70, 120, 80)
+    whole, mask = np.full((80, 120), 4095, np.uint16), np.ones((80, 120), np.uint8)
+    whole[5:75, 10:100], mask[70:] = frame, 0
+    tifffile.imwrite(tmp_path / "mask.tif", mask)
+    correction = read_correction(tmp_path / "mask.tif", None, 64, crop, None)
+    save_classifier(replace(trained[1], crop=crop, correction=correction), tmp_path / "model.safetensors")
+    model, captioned = load_classifier(tmp_path), np.where(mask, whole, 4095).astype(np.uint16)
+    plain, hidden = classify(model, [whole, captioned]).probabilities
+    assert model.classes[plain.argmax()] == "wide" and np.array_equal(plain, hidden)
+    with pytest.raises(InputError, match="the crop is for 120×80"):
+        classify(model, [frame])
+
+
+def test_balancing_takes_out_how_common_each_class_was():
+    job = SimpleNamespace(data=SimpleNamespace(classes="abc"), recipe=SimpleNamespace(balance=True))
+    assert_allclose(np.exp(class_bias(job, np.array([0] * 9 + [2]))), [1, 0, 9])
 
 
 def test_levels_do_not_depend_on_the_file_or_on_the_other_frames(trained, draw, tmp_path):

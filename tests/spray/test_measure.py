@@ -69,6 +69,13 @@ def test_the_command_takes_a_scale_a_rate_and_a_gap_and_knows_a_windows_rim(tmp_
     assert "choose another name" in error_of("spray", "measure", folder, "--out", folder / "Img0000000.tif")
 
 
+def test_a_short_injection_is_found_in_a_long_recording(tmp_path):
+    cone(tmp_path / "a.tif", 120, 25, [0, 0, 0, 120, 200], "bright")
+    frames = tifffile.imread(tmp_path / "a.tif")[[*np.arange(38) % 3, 3, 4, *np.arange(56) % 3]]
+    tifffile.imwrite(tmp_path / "a.tif", frames)
+    assert_allclose(measure_spray(tmp_path / "a.tif")[0].penetration[37:41], [0, 120, 200, 0], rtol=0.02)
+
+
 def test_what_is_stated_is_followed(tmp_path):
     nozzle = cone(tmp_path / "a.tif", 90, 25, [200, 200, 200, 200], "schlieren")
     with pytest.raises(InputError, match="--background"):

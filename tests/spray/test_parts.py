@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
+from scipy.ndimage import gaussian_filter
 from scipy.special import softmax
 
 from aipr_jax import InputError, ResNet, load_dataset, load_resnet, make_injection, mixup
 from aipr_jax.spray.data.dataset import Dataset
+from aipr_jax.spray.data.frames import Correction
+from aipr_jax.spray.data.recordings import find_recordings
 from aipr_jax.spray.data.splits import divide, find_units
 from aipr_jax.spray.labels import read_labels
 from aipr_jax.spray.scoring.scores import score
-from aipr_jax.spray.timeline import find_injections
-from aipr_jax.spray.training.augment import move_image
+from aipr_jax.spray.timeline import Injection, doubt_of_injection, find_injections, find_stretches
+from aipr_jax.spray.training.augment import blur, move_image
 from aipr_jax.spray.training.fitting import calibration
 from aipr_jax.training.loop import Plateau
 
@@ -57,6 +60,41 @@ def test_moves_have_their_stated_senses():
     image = np.random.default_rng(0).random((9, 9), "f")
     assert_allclose(move_image(image, 90.0, jnp.zeros(2), False), np.rot90(image), atol=1e-5)
     assert_allclose(move_image(image, 0.0, jnp.array([2.0, 1.0]), True)[1:, 2:], image[:, ::-1][:-1, :-2], atol=1e-6)
+
+
+def test_the_blur_is_scipys():
+    image = np.random.default_rng(0).random((32, 32), "f")
+    assert_allclose(jax.jit(blur)(image, 1.5)[7:-7, 7:-7], gaussian_filter(image, 1.5)[7:-7, 7:-7], atol=1e-4)
+
+
+def test_a_background_goes_at_any_light_and_a_mask_hides_what_is_behind_it():
+    background = np.random.default_rng(0).uniform(0.3, 0.7, (32, 32))
+    mask, frame = np.indices((32, 32))[0] > 3, 0.5 * background
+    frame[:3] = 1
+    corrected = Correction(mask, background).apply(frame)
+    assert not corrected[~mask].any() and corrected[mask].std() < 0.05 * frame[mask].std()
+
+
+@pytest.mark.parametrize("weights", ["my weights/res net", "a/b/c", "-x/y"])
+def test_a_wrong_name_of_weights_is_an_input_error(weights):
+    with pytest.raises(InputError, match="no such model file"):
+        load_resnet(weights)
+
+
+def test_files_are_sorted_into_recordings(tmp_path):
+    names = [f"a/Img{n:07d}" for n in (0, -1, -2, 1)] + [f"b/r{r}_{n}" for r in (1, 2) for n in (5, 10, 15, 25)]
+    for name in [*names, "c/cell1", "c/cell2", "c/cell90", "c/lone"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.png").write_bytes(b"\x89PNG")
+    found = find_recordings(tmp_path, 100)
+    assert [(one.source.name, one.frames, one.rate) for one in found] == [
+        ("a", [0, 1, 2, 3], 100),
+        ("r1_*.png", [0, 1, 2, 4], 100),
+        ("r2_*.png", [0, 1, 2, 4], 100),
+        ("c", [0, 1, 2], None),
+        ("lone.png", [0], None),
+    ]
+    assert found[0].pages[0].path.stem == "Img-000002"
 
 
 def test_the_plateau_schedule_slows_and_stops():
@@ -120,6 +158,17 @@ def test_events_ignore_flicker_and_admit_a_cut_off_injection():
     probabilities = np.eye(3)[states]
     probabilities[21] = np.nan
     assert find_injections(probabilities, [0], [2]) == [(None, 3, None), (13, None, 19)]
+
+
+def test_every_change_of_class_is_found_with_its_transition():
+    second = np.array([0, 0, 1, 0, 0, 0, 0.2, 0.6, 0.4, 0.7, 0.8, 1, 1, 1, 0, 0, 0])
+    assert find_stretches(np.stack([1 - second, second], 1)) == [(0, 0, 6, None), (1, 7, 13, 5), (0, 14, 16, 0)]
+
+
+def test_an_injection_carries_the_doubt_of_its_frames():
+    assert doubt_of_injection(Injection(None, None, None), ["unfamiliar"] * 9) == (1, "unfamiliar")
+    for flag, reason in (("uncertain", ""), ("missing", "missing")):
+        assert doubt_of_injection(Injection(10, 29, None), [""] * 8 + [flag] * 3 + [""] * 29) == (0.05, reason)
 
 
 def test_a_collapsed_spray_is_narrower_and_longer():

@@ -41,6 +41,10 @@ def binned(image: np.ndarray, factor: int) -> np.ndarray:
     return functools.reduce(np.add, (tall[:, i : columns * factor : factor] for i in range(factor))) / factor**2
 
 
+def grown(mask: np.ndarray, reach: float) -> np.ndarray:
+    return ndimage.maximum_filter(mask, 2 * round(reach) + 1)
+
+
 def _spread(values: np.ndarray) -> float:
     return _MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
 
@@ -143,6 +147,10 @@ def _body(values: np.ndarray, edge: float, core: float, region: np.ndarray | Non
 class Outline(NamedTuple):
     polygons: list[np.ndarray]  # each (n, 2) as (column, row), closed; none without spray
     inside: np.ndarray  # (rows, columns)
+
+    @property
+    def middle(self) -> np.ndarray:
+        return np.argwhere(self.inside).mean(0)[::-1]
 
 
 def trace(

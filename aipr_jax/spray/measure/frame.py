@@ -66,7 +66,7 @@ class Gauge:
         return self._rim[rows.clip(0, self._rim.shape[0] - 1), columns.clip(0, self._rim.shape[1] - 1)]
 
     def measure(self, frame: np.ndarray) -> tuple[Measurement, Drawing]:
-        background, contrast, axis, _ = self.scene
+        background, contrast, axis, *_ = self.scene
         if background.kind != "bright" and background.light(frame) < _UNLIT:
             return Measurement(note="unlit"), Drawing()
         outline = trace(

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from aipr_jax.io.figures import literal, save_figure
 from aipr_jax.spray.measure.run import Panel, SprayMeasurements
-from aipr_jax.spray.plots import frame_axes, grid_size, time_axis
+from aipr_jax.spray.plots import frame_axes, grid_size, time_step
 
 
 def draw_outlines(path: Path, panels: Sequence[Panel], series: SprayMeasurements | None, unit: str) -> None:
@@ -17,14 +17,14 @@ def draw_outlines(path: Path, panels: Sequence[Panel], series: SprayMeasurements
     top, bottom = figure.subfigures(2, height_ratios=(2.8, height)) if series else (None, figure)
     if top and series:
         top.suptitle(literal(series.recording.source))
-        time, label = time_axis(series.recording)
+        step, label = time_step(series.recording)
         curves = {
             f"penetration ({unit})": series.penetration,
             "cone angle (°)": series.cone_angle,
             f"area ({unit}²)": series.area,
         }
         for axes, (name, values) in zip(top.subplots(1, 3, sharex=True), curves.items(), strict=True):
-            axes.plot(time, values, ".-", markersize=3)
+            axes.plot(np.multiply(series.recording.frames, step), values, ".-", markersize=3)
             axes.set(xlabel=label, ylabel=name)
             axes.grid(alpha=0.3)
     for axes, panel in zip(frame_axes(bottom, [panel.title for panel in panels]), panels, strict=True):

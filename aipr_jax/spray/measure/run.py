@@ -18,15 +18,17 @@ from aipr_jax.parallel import Progress, cores, in_threads, quiet
 from aipr_jax.spray.data.frames import read_empty_frame, read_mask
 from aipr_jax.spray.data.recordings import Recording, find_recordings, shared_start, spread
 from aipr_jax.spray.measure.contrast import binned
+from aipr_jax.spray.measure.finding import Hints, amount_of_change
 from aipr_jax.spray.measure.frame import Drawing, Gauge, Measurement
 from aipr_jax.spray.measure.settings import FOUND, MeasureSettings
-from aipr_jax.spray.measure.survey import Hints, survey
+from aipr_jax.spray.measure.survey import survey
 
 log = logging.getLogger(__name__)
 
 _WORKING_PIXELS = 110_000  # the fewest that a frame is binned to; outlines are found to a fraction of one
 _SURVEYED = 24  # frames spread over a recording, and then...
 _SURVEYED_FIRST = 4  # ...its first few, which are the likeliest to be empty
+_FEW_SPRAYS = 4  # among them, below which the whole recording is searched
 _EMPTY_NAME = re.compile(r"empty|background|(?<![a-z])bg(?![a-z])", re.IGNORECASE)
 
 
@@ -93,18 +95,21 @@ class Measurer:
 
     def __init__(self, recording: Recording, background: Path | None, settings: MeasureSettings) -> None:
         self._recording, self._binning, self._gauge = recording, Binning(()), None
-        count, frames = len(recording.pages), list[np.ndarray]()
+        count, frames = len(recording.pages), dict[int, np.ndarray]()
         for i in sorted({*spread(count, _SURVEYED), *range(min(count, _SURVEYED_FIRST))}):
             with contextlib.suppress(InputError):  # it is named when its turn comes
                 counts = read_picture(recording.pages[i], upright=True).counts
                 self._binning = self._binning if frames else Binning(counts.shape)
-                frames.append(self._binning.shrink(counts, recording.pages[i]))
+                frames[i] = self._binning.shrink(counts, recording.pages[i])
         self._unit = self._binning.factor * (settings.scale or 1)
         if not frames:
             return
         hints = self._hints(background, settings)
         with naming(recording.source):
-            scene = survey(frames, hints)
+            scene = survey([frames[i] for i in sorted(frames)], hints)
+            if len(frames) < count and (scene is None or scene.sprays < _FEW_SPRAYS):
+                frames |= self._most_changed(np.median(list(frames.values()), 0))
+                scene = survey([frames[i] for i in sorted(frames)], hints)
         between = settings.between and (settings.between[0] / self._unit, settings.between[1] / self._unit)
         self._gauge = scene and Gauge(scene, settings.threshold, between)
         if self._gauge and settings.nozzle is None and self._gauge.nozzle_is_hidden():
@@ -112,6 +117,17 @@ class Measurer:
                 "%s: the spray is already wide where it is first seen; if the nozzle lies before that, state --nozzle"
             )
             log.warning(message, recording.source)
+
+    def _most_changed(self, usual: np.ndarray) -> dict[int, np.ndarray]:
+        """The frames of an injection that is short beside its recording."""
+        pages = self._recording.pages
+        changes = np.array(
+            [np.nan if isinstance(own, str) else amount_of_change(own, usual) for own in map(self._read, pages)]
+        )
+        changes -= np.nanmedian(changes)
+        changed = np.flatnonzero(changes > 0.05 * np.nanmax(changes))
+        changed = np.sort(changed[np.argsort(-changes[changed])[: len(pages) // _FEW_SPRAYS]])
+        return {i: self._binning.read(pages[i]) for i in changed[spread(len(changed), _SURVEYED)]}
 
     def _hints(self, background: Path | None, settings: MeasureSettings) -> Hints:
         shrink = self._binning.shrink
@@ -154,7 +170,7 @@ class Measurer:
         )
         if self._gauge is None:
             return series
-        background, _, axis, _ = self._gauge.scene
+        background, _, axis, *_ = self._gauge.scene
         column, row = self._binning.to_file(axis.nozzle).tolist()
         return replace(series, kind=background.kind, nozzle=(column, row), direction=math.degrees(axis.direction) % 360)
 

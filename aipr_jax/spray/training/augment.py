@@ -70,11 +70,13 @@ def blur(image: Array, sigma: Array) -> Array:
 def jitter(key: Array, image: Array) -> Array:
     """A square image from 0 to 1 after a knock to the camera, and with other zoom, light, focus and noise.
 
-    Each of the five befalls half of the images, so that they are met alone as well as together.
+    Half of the images get just one of the five, since the network sees one alone otherwise than among the rest.
+    The others get each with a chance of a half.
     """
     for_draws, for_noise = jax.random.split(key)
-    draws = jax.random.uniform(for_draws, (13,))
-    (moved, zoomed, lit, blurred, noisy), black, amounts = draws[:5] < 0.5, draws[5] < _BLACK_EDGES, draws[6:]
+    draws = jax.random.uniform(for_draws, (14,))
+    chances, black, amounts, alone = draws[:5], draws[5] < _BLACK_EDGES, draws[6:13], draws[13] < 0.5
+    moved, zoomed, lit, blurred, noisy = jnp.where(alone, chances == chances.min(), chances < 0.5)
 
     def factor(bounds: tuple[float, float], share: Array) -> Array:
         return bounds[0] * (bounds[1] / bounds[0]) ** share
@@ -83,5 +85,5 @@ def jitter(key: Array, image: Array) -> Array:
     sources = _sources(image.shape, degrees, shift, False, factor(_ZOOM, amounts[3]) ** zoomed)
     outside = ((sources < -0.5) | (sources > len(image) - 0.5)).any(0)
     image = jnp.where(black & outside, 0, map_coordinates(image, list(sources), order=1, mode="nearest"))
-    image = blur(image, blurred * _BLUR * len(image) * amounts[4]) * factor(_GAIN, amounts[5]) ** lit
+    image = blur(image, blurred * _BLUR * len(image) * jnp.sqrt(amounts[4])) * factor(_GAIN, amounts[5]) ** lit
     return jnp.clip(image + noisy * _NOISE * amounts[6] * jax.random.normal(for_noise, image.shape), 0, 1)

@@ -1,8 +1,7 @@
-"""The default training: the frozen network runs once, and two small heads learn from its cached features.
+"""The default training: two small heads learn on the frozen network, from the images and from changed views of them.
 
-This is not the paper's method. Mixup blends features here and not images, and no block is fine-tuned. Each head is
-trained on all images and, in the same steps, without each of five folds. The folds choose settings, calibrate and
-score, so no image is lost to validation.
+This is not the paper's method, since no block is fine-tuned. Each head is trained on all images and, in the same
+steps, without each of five folds. The folds choose a penalty, calibrate and score, so no image is lost to validation.
 """
 
 import jax
@@ -10,13 +9,15 @@ import numpy as np
 from scipy.special import softmax
 
 from aipr_jax.models.resnet import ResNet, Variables
-from aipr_jax.parallel import Progress
-from aipr_jax.spray.classifier import Places, in_batches, pool, stream_maps
-from aipr_jax.spray.data.splits import divide
-from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, make_head
-from aipr_jax.spray.training.heads import FOLDS, fit_detectors, fit_linear
+from aipr_jax.spray.classifier import Places, in_batches, stream_maps, summarise
+from aipr_jax.spray.training.detectors import fit_detectors
+from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, class_bias, make_head
+from aipr_jax.spray.training.folds import Examples
+from aipr_jax.spray.training.linear import fit_linear
 
-_pool = jax.jit(pool)
+_summarise = jax.jit(summarise)
+# What a steady background may yet do: move by this share of a place, and change by this share of its strength.
+_LIKELY_SHIFT, _LIKELY_CHANGE = 0.5, 0.2
 
 
 def first_stages(network: ResNet, variables: Variables) -> Variables:
@@ -25,11 +26,11 @@ def first_stages(network: ResNet, variables: Variables) -> Variables:
     return {kind: {name: layers[name] for name in kept} for kind, layers in variables.items()}
 
 
-def cache_maps(network: ResNet, variables: Variables, images: np.ndarray, on_progress: Progress) -> list[np.ndarray]:
-    maps = []
-    for one in stream_maps(network, first_stages(network, variables), images):
+def cache_maps(job: Job) -> list[np.ndarray]:
+    maps, images = [], map(job.correction.apply, job.data.images)
+    for one in stream_maps(job.network, first_stages(job.network, job.pretrained), images):
         maps.append(one)
-        on_progress(len(maps), len(images), "running the network")
+        job.on_progress(len(maps), len(job.data), "running the network")
     return maps
 
 
@@ -41,22 +42,25 @@ def measure_places(maps: list[np.ndarray]) -> Places:
         total += values
         squares += values * values
     mean = total / len(maps)
-    spread = np.sqrt(np.maximum(squares / len(maps) - mean**2, 0))
-    return Places(mean, spread + 0.5 * spread.mean((0, 1)) + 0.05 * spread.mean() + 1e-6)
+    slopes = sum(np.gradient(mean, axis=axis) ** 2 for axis in (0, 1))
+    likely = _LIKELY_SHIFT**2 * slopes + (_LIKELY_CHANGE * mean) ** 2
+    spread = np.sqrt(np.maximum(squares / len(maps) - mean**2, 0) + likely)
+    return Places(mean, spread + 0.5 * spread.mean((0, 1)) + 0.05 * spread.mean() + 1e-6, level=mean.mean((0, 1)))
 
 
 def fit_features(job: Job, maps: list[np.ndarray]) -> Fitted:
     """The model is the mean of the two heads' logits."""
-    labels, places = job.data.labels, measure_places(maps)
-    fold = divide(job.units.number, labels, [1] * FOLDS, job.recipe.seed)
-    detectors, second, second_logits = fit_detectors(job, maps, places, fold)
-    places = places._replace(detectors=detectors)
+    labels, places, variables = job.data.labels, measure_places(maps), first_stages(job.network, job.pretrained)
     on_device = jax.device_put(places)
-    features = np.stack(list(in_batches(lambda batch: _pool(batch, on_device), maps)))
-    first, first_logits, chosen = fit_linear(job, features[:, : -len(second.kernel)], fold)
-    logits = (first_logits + second_logits) / 2
-    layer = Layer(np.concatenate([first.kernel, second.kernel]) / 2, (first.bias + second.bias) / 2)
-    factor = calibration(logits, labels)
-    head, chosen["temperature"] = make_head(features, labels, places, layer, factor), 1 / factor
-    variables = first_stages(job.network, job.pretrained)
-    return Fitted(variables, head, np.arange(len(maps)), softmax(factor * logits, 1), chosen)
+    images = Examples.of(job, np.stack(list(in_batches(lambda batch: _summarise(batch, on_device), maps))))
+    detectors = fit_detectors(job, variables, maps, places, images)
+    examples = images.joined(detectors.views)
+    linear, linear_logits, penalty = fit_linear(job, examples)
+    logits = (linear_logits + detectors.logits) / 2
+    layer = Layer(np.concatenate([linear.kernel, detectors.layer.kernel]) / 2, (linear.bias + detectors.layer.bias) / 2)
+    factor, bias = calibration(logits, labels), class_bias(job, labels)
+    head = make_head(
+        examples.features, examples.left_out, places._replace(detectors=detectors.patterns), layer, factor, bias
+    )
+    chosen = {"penalty": penalty, "temperature": 1 / factor}
+    return Fitted(variables, head, np.arange(len(maps)), softmax(factor * logits + bias, 1), chosen)

@@ -9,20 +9,26 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array, lax
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from aipr_jax.io.history import write_history
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.parallel import Progress
-from aipr_jax.spray.classifier import Head, Places
+from aipr_jax.spray.classifier import Head, Places, distances_to, feature_maps
 from aipr_jax.spray.data.dataset import Dataset
+from aipr_jax.spray.data.frames import Correction
 from aipr_jax.spray.data.splits import Units
+from aipr_jax.spray.training.augment import augment, mixup
 from aipr_jax.spray.training.recipe import Recipe
 from aipr_jax.training.loop import History
+from aipr_jax.training.step import Tree
 
 _CURVES = {"loss": "training loss", "validation_loss": "validation loss", "validation_accuracy": "validation accuracy"}
 _NEVER = -1e4  # the logit of a class without images
+_KNOWN = 384  # training examples that a model keeps the features of
+_FAMILIAR = 0.98  # of the held-out examples have a novelty below 1
 
 
 class Layer(NamedTuple):
@@ -43,6 +49,7 @@ class Job:
     data: Dataset
     units: Units
     recipe: Recipe
+    correction: Correction
     network: ResNet
     pretrained: Variables
     out: Path
@@ -50,11 +57,15 @@ class Job:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """What a checkpoint must share to be resumed. A run may be given more epochs."""
+        """What a checkpoint must share to be resumed. A run may be given more epochs, or be balanced afterwards."""
         digest = hashlib.sha256(np.ascontiguousarray(self.data.images).data)
         digest.update(repr((self.data.classes, self.data.labels.tolist(), self.units.number.tolist())).encode())
-        recipe = {name: value for name, value in asdict(self.recipe).items() if name != "epochs"}
-        return {**recipe, "set of images and labels": digest.hexdigest()}
+        for array in jax.tree.leaves(self.correction):
+            digest.update(array.tobytes())
+        free = ("epochs", "balance", "mask", "background")
+        recipe = {name: value for name, value in asdict(self.recipe).items() if name not in free}
+        release = {"release of this program": "with jitter"} if self.recipe.method == "features" else {}
+        return {**recipe, **release, "set of images and labels": digest.hexdigest()}
 
     def reporter(self, steps: int, report_to: str = "") -> Callable[[int, History], None]:
         def report(step: int, history: History) -> None:
@@ -94,10 +105,45 @@ def standardisation(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return features.mean(0), spread + 0.1 * spread.mean() + 1e-6
 
 
-def make_head(features: np.ndarray, labels: np.ndarray, places: Places | None, layer: Layer, factor: float) -> Head:
-    """From the training images' features, a layer on them, and its `calibration`."""
+def class_bias(job: Job, labels: np.ndarray) -> np.ndarray:
+    """(classes,) to add to calibrated logits. To `balance` is to take out how common each class was in training."""
+    counts = np.bincount(labels, minlength=len(job.data.classes))
+    return np.where(counts, -np.log(np.maximum(counts, 1) / counts.max()) * job.recipe.balance, _NEVER)
+
+
+def _familiar(standardised: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, float]:
+    """Examples to compare new images with, and how far from the nearest those of other folds come."""
+    chosen = np.random.default_rng(0).permutation(len(folds))[:_KNOWN]
+    known = standardised[chosen]
+    distances = np.where(folds @ folds[chosen].T > 0, np.inf, distances_to(known, standardised)).min(1)
+    measured = distances[np.isfinite(distances)]
+    return known, max(float(np.quantile(measured, _FAMILIAR)) if len(measured) else 1.0, 1e-3)
+
+
+def make_head(
+    features: np.ndarray, folds: np.ndarray, places: Places | None, layer: Layer, factor: float, bias: np.ndarray
+) -> Head:
+    """From a layer, its `calibration` and `class_bias`, and the (n, folds) memberships of the training examples.
+
+    Their `features` may leave out the last ones that the layer takes, which then count for nothing in the novelty.
+    """
     mean, scale = standardisation(features)
-    kernel, bias = factor * scale[:, None] * layer.kernel, factor * (layer.bias + mean @ layer.kernel)
-    far = 1.5 * np.quantile(np.sqrt((((features - mean) / scale) ** 2).mean(1)), 0.99)
-    bias = np.where(np.isin(np.arange(len(bias)), labels), bias, _NEVER)
-    return Head(places, *(np.asarray(array, np.float32) for array in (mean, scale, kernel, bias, far)))
+    known, far = _familiar((features - mean) / scale, folds)
+    further = (0, len(layer.kernel) - len(mean))
+    mean, scale = np.pad(mean, further), np.pad(scale, further, constant_values=1)
+    kernel, bias = factor * scale[:, None] * layer.kernel, factor * (layer.bias + mean @ layer.kernel) + bias
+    return Head(places, *(np.asarray(array, np.float32) for array in (mean, scale, kernel, bias, far, known)))
+
+
+def mixed_and_moved(key: Array, recipe: Recipe, images: Array, targets: Tree) -> tuple[Array, Tree]:
+    """Mixup comes first, so that a blended image has one injector tip."""
+    for_mixup, for_moves = jax.random.split(key)
+    images, targets = mixup(for_mixup, (images, targets), recipe.mixup)
+    return augment(for_moves, images, rotation=recipe.rotation, shift=recipe.shift, flip=recipe.flip), targets
+
+
+def step_maps(network: ResNet, frozen: Variables, images: Array) -> Array:
+    """`feature_maps` inside a train step."""
+    if jax.default_backend() == "cpu" and jax.device_count() == 1:  # one at a time stays in the cache
+        return lax.map(lambda image: feature_maps(network, frozen, image[None])[0], images)
+    return feature_maps(network, frozen, images)

@@ -6,15 +6,25 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 from scipy.special import softmax
 
 from aipr_jax.errors import InputError
 from aipr_jax.models.resnet import ResNet, Variables
-from aipr_jax.spray.classifier import feature_maps, for_inference, in_batches, pool, stream_maps
+from aipr_jax.spray.classifier import for_inference, in_batches, pool, stream_maps
 from aipr_jax.spray.data.splits import divide
-from aipr_jax.spray.training.augment import augment, mixup
-from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, make_head, validation_scores
+from aipr_jax.spray.training.fitting import (
+    Fitted,
+    Job,
+    Layer,
+    calibration,
+    class_bias,
+    make_head,
+    mixed_and_moved,
+    step_maps,
+    validation_scores,
+)
+from aipr_jax.spray.training.folds import fold_members
 from aipr_jax.spray.training.recipe import Recipe
 from aipr_jax.training.loop import Plateau, Task, train
 from aipr_jax.training.step import Tree
@@ -32,14 +42,9 @@ def _features(network: ResNet, variables: Variables, maps: Array) -> Array:
 def batch_loss(
     network: ResNet, recipe: Recipe, params: Tree, statistics: Tree, batch: Tree, key: Array, frozen: Variables
 ) -> tuple[Array, Tree]:
-    """The loss of (images, one-hot labels). Mixup comes first, so that a blended image has one injector tip."""
-    for_mixup, for_moves = jax.random.split(key)
-    images, targets = mixup(for_mixup, batch, recipe.mixup)
-    images = augment(for_moves, images, rotation=recipe.rotation, shift=recipe.shift, flip=recipe.flip)
-    if jax.default_backend() == "cpu" and jax.device_count() == 1:  # one at a time stays in the cache
-        maps = lax.map(lambda image: feature_maps(network, frozen, image[None])[0], images)
-    else:
-        maps = feature_maps(network, frozen, images)
+    """The loss of (images, one-hot labels)."""
+    images, targets = mixed_and_moved(key, recipe, *batch)
+    maps = step_maps(network, frozen, images)
     variables, layers = {"params": params, "batch_stats": statistics}, [network.layers[-1], "head"]
     outputs: Any = network.clone(products="float32").apply(
         variables, maps, layers, train=True, method="maps", mutable="batch_stats"
@@ -59,7 +64,7 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     per_epoch, one_hot = -(-len(training) // recipe.batch), np.eye(len(data.classes), dtype=np.float32)
 
     def frozen_maps(chosen: np.ndarray) -> list[np.ndarray]:
-        return list(stream_maps(network, frozen, (data.images[i] for i in chosen)))
+        return list(stream_maps(network, frozen, (job.correction.apply(data.images[i]) for i in chosen)))
 
     def score(params: Tree, statistics: Tree, maps: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         variables = for_inference(network, {"params": params, "batch_stats": statistics})
@@ -69,7 +74,7 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     def batch(step: int) -> Tree:
         order = np.random.default_rng([recipe.seed, step // per_epoch]).permutation(training)
         chosen = order.take(step % per_epoch * recipe.batch + np.arange(recipe.batch), mode="wrap")
-        return data.images[chosen], one_hot[data.labels[chosen]]
+        return job.correction.apply(data.images[chosen]), one_hot[data.labels[chosen]]
 
     validation_maps, truth = frozen_maps(validation), data.labels[validation]
     task = Task(
@@ -96,10 +101,11 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     params, statistics = state.params, state.statistics
     features, _ = score(params, statistics, frozen_maps(training))
     _, logits = score(params, statistics, validation_maps)
-    factor = calibration(logits, truth)
-    head = make_head(features, data.labels[training], None, Layer(**params["head"]), factor)
+    factor, bias = calibration(logits, truth), class_bias(job, data.labels[training])
+    folds = fold_members(job)[training]
+    head = make_head(features, folds, None, Layer(**params["head"]), factor, bias)
     variables = {"params": frozen["params"] | {last: params[last]}, "batch_stats": frozen["batch_stats"] | statistics}
     chosen: dict[str, Any] = {"epoch": plateau.best(history) + 1, "epochs": len(history), "temperature": 1 / factor}
     scored, chosen["scored_on"] = (test, "test") if len(test) else (validation, "validation")
     logits = score(params, statistics, frozen_maps(test))[1] if len(test) else logits
-    return Fitted(variables, head, scored, softmax(factor * logits, 1), chosen)
+    return Fitted(variables, head, scored, softmax(factor * logits + bias, 1), chosen)

@@ -10,7 +10,7 @@ Preset = Literal["features", "paper", "paper-mixup-only"]
 
 @dataclass(frozen=True)
 class Recipe:
-    # "features": small heads on the frozen network's cached features. "last-block": the paper's fine-tuning.
+    # "features": small heads on the frozen network, with jitter. "last-block": the paper's fine-tuning.
     method: Literal["features", "last-block"] = "features"
     weights: str = "timm/resnet50.a1_in1k"  # a name on the Hugging Face hub, or a safetensors file
     size: int = 224  # pixels along each side, after resizing
@@ -25,6 +25,10 @@ class Recipe:
     learning_rate: float = 0.03
     bits: int | None = None  # of images whose files leave it open; found from the brightest count if not given
     seed: int = 0
+    balance: bool = False  # treats all classes as equally likely, however rare they were in training
+    crop: tuple[int, int, int, int] | None = None  # left, top, width and height, in pixels
+    mask: str | None = None  # an image that is black where frames are not used
+    background: str | None = None  # an image or a recording without spray
 
     def __post_init__(self) -> None:
         for name in ("epochs", "slow_after", "stop_after", "batch", "learning_rate"):
@@ -35,8 +39,10 @@ class Recipe:
                 raise InputError(f"{name} must not be negative, and is {getattr(self, name)}")
         if self.size % 32 or not 32 <= self.size <= 1024:
             raise InputError(f"size must be a multiple of 32 up to 1024, not {self.size}")
-        if self.method == "features" and (self.rotation or self.shift or self.flip or self.epochs != Recipe.epochs):
-            raise InputError("--rotation, --shift, --flip and --epochs are for --preset paper")
+        if self.method == "features" and self.epochs != Recipe.epochs:
+            raise InputError("--epochs is for --preset paper")
+        if self.crop and (min(self.crop[:2]) < 0 or min(self.crop[2:]) < 1):
+            raise InputError(f"--crop takes the left, top, width and height in pixels, not {self.crop}")
 
 
 _PAPER = Recipe(

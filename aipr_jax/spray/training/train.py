@@ -10,8 +10,9 @@ import numpy as np
 from aipr_jax.errors import InputError
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.parallel import Progress, quiet
-from aipr_jax.spray.classifier import Classifier, classify, in_batches, judge_maps
+from aipr_jax.spray.classifier import Classifier, classify_squares, in_batches, judge_maps
 from aipr_jax.spray.data.dataset import Dataset, load_dataset
+from aipr_jax.spray.data.frames import read_correction
 from aipr_jax.spray.data.splits import divide, find_units, look_alikes, thumbnails
 from aipr_jax.spray.labels import same_name
 from aipr_jax.spray.model_file import save_classifier
@@ -26,6 +27,7 @@ from aipr_jax.spray.training.recipe import PRESETS, Recipe
 log = logging.getLogger(__name__)
 
 Data = Dataset | Path | str  # or a folder per class, or a CSV of path, label and group
+_NEGLECTED = 0.25  # recall
 _judge_maps = jax.jit(judge_maps)
 
 
@@ -34,7 +36,10 @@ def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress)
     if not isinstance(data, Dataset):
         if Path(data).is_dir() and Path(out).resolve().is_relative_to(Path(data).resolve()):
             raise InputError(f"{out} would become a class of {data}: choose a folder outside it")
-        data = load_dataset(data, size=recipe.size, bits=recipe.bits, on_progress=on_progress)
+        data = load_dataset(data, size=recipe.size, bits=recipe.bits, crop=recipe.crop, on_progress=on_progress)
+    elif recipe.crop and tuple(recipe.crop) != (data.crop or ())[:4]:
+        raise InputError("the recipe's crop must also be given to load_dataset")
+    correction = read_correction(recipe.mask, recipe.background, data.images.shape[1], data.crop, data.bits)
     counts = dict(zip(data.classes, np.bincount(data.labels, minlength=len(data.classes)), strict=True))
     listing = ", ".join(f"{name} {count}" for name, count in counts.items())
     if sum(count >= 2 for count in counts.values()) < 2:
@@ -44,7 +49,16 @@ def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress)
         log.warning("the class %s has no images: it keeps its column, and is never predicted", name)
     network, pretrained = load_resnet(recipe.weights)
     check_scores_folder(Path(out))
-    return Job(data, find_units(data), recipe, network.clone(products="bfloat16"), pretrained, Path(out), on_progress)
+    return Job(
+        data,
+        find_units(data),
+        recipe,
+        correction,
+        network.clone(products="bfloat16"),
+        pretrained,
+        Path(out),
+        on_progress,
+    )
 
 
 def _check_folder(out: Path) -> None:
@@ -65,9 +79,25 @@ def _refuse_trainings_folder(out: Path) -> None:
 
 def _classifier(job: Job, fitted: Fitted) -> Classifier:
     data = job.data
-    training = {"recipe": asdict(job.recipe), "chosen": fitted.chosen, "groups": sorted(set(data.groups) - {""})}
+    training = {
+        "recipe": asdict(job.recipe),
+        "chosen": fitted.chosen,
+        "groups": sorted(set(data.groups) - {""}),
+        "depth": data.depth,
+    }
     size, seen = data.images.shape[1], thumbnails(data.images)
-    return Classifier(data.classes, job.network, fitted.variables, fitted.head, size, data.bits, seen, training)
+    return Classifier(
+        data.classes,
+        job.network,
+        fitted.variables,
+        fitted.head,
+        size,
+        data.bits,
+        seen,
+        training,
+        data.crop,
+        job.correction,
+    )
 
 
 def train_classifier(
@@ -82,14 +112,14 @@ def train_classifier(
     """
     job = _prepare(data, out, recipe, on_progress)
     _check_folder(job.out)
-    if recipe.method == "features":
-        fitted = fit_features(job, cache_maps(job.network, job.pretrained, job.data.images, on_progress))
-    else:
-        fitted = fit_last_block(job)
+    fitted = fit_features(job, cache_maps(job)) if recipe.method == "features" else fit_last_block(job)
     model, held_out, doubts = _classifier(job, fitted), job.data.take(fitted.held_out), list(job.units.doubts)
     if fitted.chosen.get("scored_on") == "validation":
         doubts.append("no recording was left for a test, so these are the images that chose the best epoch")
     scores = score(fitted.probabilities, held_out.labels, job.units.number[fitted.held_out], model.classes, doubts)
+    missed = [name for name, own in zip(model.classes, scores.recall, strict=True) if own and own.value < _NEGLECTED]
+    if missed and not recipe.balance:
+        log.warning("%s: seldom predicted. To favour rare classes, repeat this with --balance", ", ".join(missed))
     if jax.process_index() == 0:
         save_classifier(model, job.out / MODEL_FILE)
         write_scores(job.out, scores, held_out, fitted.probabilities)
@@ -120,7 +150,7 @@ def cross_validate(
             doubts.append("the fold column puts frames of one recording in different folds")
     else:
         fold = divide(units.number, data.labels, [1] * (folds or 5), recipe.seed)
-    maps = cache_maps(job.network, job.pretrained, data.images, on_progress) if recipe.method == "features" else []
+    maps = cache_maps(job) if recipe.method == "features" else []
     probabilities = np.zeros((len(data), len(data.classes)))
     for k in np.unique(fold):
         kept, tested = np.flatnonzero(fold != k), np.flatnonzero(fold == k)
@@ -134,7 +164,7 @@ def cross_validate(
             probabilities[tested] = [verdict.probabilities for verdict in verdicts]
         else:
             model = _classifier(own, fit_last_block(own, PAPER_SHARES[:2]))
-            probabilities[tested] = classify(model, data.images[tested]).probabilities
+            probabilities[tested] = classify_squares(model, data.images[tested]).probabilities
     scores = score(probabilities, data.labels, units.number, data.classes, doubts)
     write_scores(job.out, scores, data, probabilities)
     return scores
@@ -154,7 +184,9 @@ def evaluate(
         _refuse_trainings_folder(Path(out))
         check_scores_folder(Path(out))
     if not isinstance(data, Dataset):
-        data = load_dataset(data, size=model.size, bits=bits, least_bits=model.bits or 12, on_progress=on_progress)
+        data = load_dataset(
+            data, size=model.size, bits=bits, least_bits=model.bits or 12, crop=model.crop, on_progress=on_progress
+        )
     index = {same_name(name): i for i, name in enumerate(model.classes)}
     if unknown := sorted({data.classes[c] for c in data.labels if same_name(data.classes[c]) not in index}):
         raise InputError(f"{source}: the model has no class {unknown[0]!r}; its classes are {', '.join(model.classes)}")
@@ -168,7 +200,7 @@ def evaluate(
         doubts.append(
             f"{len(alike)} images, such as {data.names[alike[0]]}, are near-duplicates of its training images"
         )
-    probabilities = classify(model, data.images).probabilities
+    probabilities = classify_squares(model, data.images).probabilities
     scores = score(probabilities, labels, find_units(data).number, model.classes, doubts)
     if out is not None:
         write_scores(Path(out), scores, data, probabilities)

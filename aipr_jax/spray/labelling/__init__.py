@@ -1,0 +1,1 @@
+"""An offline page on which frames are given their labels."""
