@@ -26,10 +26,10 @@ def _among(places: np.ndarray, nodes: np.ndarray, spacing: float, solids: Sequen
         off_centre = (places[near].mean(1) - nodes[chunk]) / distance.mean(1, keepdims=True)
         to_faces = np.minimum(nodes[chunk] - tree.mins, tree.maxes - nodes[chunk]) / spacing
         at_face = (to_faces > 0) & (to_faces < _NEAR)  # there, the particles lie to one side as a matter of course
-        one_sided, past_edge = (np.linalg.norm(own, axis=1) for own in (off_centre, off_centre * ~at_face))
+        one_sided = np.linalg.norm(off_centre * ~at_face, axis=1)
         closest = distance.min(1) / spacing
         measured = (closest < _ON_ONE) | ((one_sided < _ONE_SIDED[0]) & (closest < _NEAR))
-        filled = (past_edge < _ONE_SIDED[1]) & (closest < _FURTHEST)
+        filled = (one_sided < _ONE_SIDED[1]) & (closest < _FURTHEST)
         flag[chunk] = np.select([measured, filled], [Flag.MEASURED, Flag.FILLED], Flag.MASKED)
     return flag
 
