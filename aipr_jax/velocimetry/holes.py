@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.stats import binom
+from scipy.special import bdtrc
 
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 
@@ -22,7 +22,7 @@ def in_holes(pair: FramePair, matches: Matches) -> list[np.ndarray]:
         near = tree.query(places, counts[-1] + 1, workers=-1)[1]
         is_own = np.repeat([frame == 0, frame == 1], [own.sum() for own in unmatched])
         lost = np.where(is_own[:, None], own[near[:, 1:]], own[near[:, :-1]]).cumsum(1)[:, counts - 1]
-        table = binom.sf(np.arange(counts[-1] + 1)[:, None] - 1, counts, usual + _LEAST_SHARE)
+        table = bdtrc(np.minimum(np.arange(-1, counts[-1])[:, None], counts), counts, min(usual + _LEAST_SHARE, 1))
         chances.append(table[lost, np.arange(len(counts))])
     in_hole = ((np.maximum(*chances) < _UNLIKELY[0]) & (chances[0] * chances[1] < _UNLIKELY[1])).any(1)
     for mask, own in zip(unmatched, np.split(in_hole, [unmatched[0].sum()]), strict=True):

@@ -13,6 +13,7 @@ _LATTICE = 0.4  # particle spacings between the places at which a void is sought
 # Particles that an empty ball should hold, for it to be part of a void; and those that a whole void should hold.
 # Evenly seeded fluid then has voids in under 0.5 % of its volume.
 _EMPTY_BALL, _VOID = 6.0, 19.0
+_CANDIDATE = 5 * _VOID  # summed over its balls, which overlap; less is not worth measuring
 _STRAYS = 0.25  # of what a ball should hold: with more unmatched particles than that, it is not empty
 _BESIDE_A_VOID = 0.6  # of the true seeding, as the particles at its edge show it
 
@@ -28,7 +29,7 @@ def in_voids(places: np.ndarray, strays: np.ndarray, grid: Grid) -> np.ndarray:
     taken = np.zeros(lattice.shape, bool)
     taken[*np.rint(lattice.to_voxels(places)).astype(int).clip(0, lattice.counts - 1).T[::-1]] = True
     # The lattice rules most centres out cheaply, and the tree measures the rest.
-    is_centre = ~ndimage.binary_dilation(taken, iterations=2)
+    is_centre = ~ndimage.binary_dilation(taken, np.linalg.norm(np.indices((5, 5, 5)) - 2, axis=0) < 2.3)
     centres = lattice.to_world(np.argwhere(is_centre)[:, ::-1])
     room, closest = tree.query(centres, distance_upper_bound=2 * widest, workers=-1)
     room, seeding = room.clip(max=widest), np.r_[_seeding(tree, spacing), spacing**-3][closest]
@@ -37,11 +38,12 @@ def in_voids(places: np.ndarray, strays: np.ndarray, grid: Grid) -> np.ndarray:
     empty = expected > _EMPTY_BALL
     held = KDTree(strays).query_ball_point(centres[empty], room[empty], return_length=True, workers=-1)
     empty[empty] = held / 2 < _STRAYS * expected[empty]
-    if not empty.any():
-        return np.zeros(grid.shape, bool)
     is_centre[is_centre] = empty
-    balls, room, seeding = KDTree(centres[empty]), room[empty], seeding[empty]
     labels = ndimage.label(is_centre, np.ones((3, 3, 3)))[0][is_centre]
+    if not (large := np.bincount(labels, expected[empty])[labels] > _CANDIDATE).any():
+        return np.zeros(grid.shape, bool)
+    is_centre[is_centre] = empty[empty] = large
+    balls, room, seeding, labels = KDTree(centres[empty]), room[empty], seeding[empty], labels[large]
 
     def ball_around(points: np.ndarray) -> np.ndarray:
         """The index of one that holds each point, or −1."""

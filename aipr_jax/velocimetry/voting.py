@@ -21,7 +21,7 @@ class Quorum(NamedTuple):
 
 
 # Among unrelated particles, the first lets about one voter in fifty be sure, and the second hardly any.
-LENIENT, STRICT = Quorum(0.3, 3.2), Quorum(0.2, 4.2)
+LENIENT, STRICT = Quorum(0.3, 3.2), Quorum(0.2, 3.2)
 
 
 def widest_reach(pair: FramePair, max_shift: float | None) -> float:

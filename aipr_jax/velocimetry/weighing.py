@@ -8,7 +8,7 @@ chances, given that no two particles share a partner.
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.stats import t as student
+from scipy.special import beta
 
 from aipr_jax.geometry.solids import parted
 from aipr_jax.velocimetry.pairs import LEAST_SCATTER, FramePair, LocalMotion, Matches, local_motion
@@ -17,8 +17,8 @@ _NEIGHBOURS, _CANDIDATES = 24, 32
 _CHUNK = 2000  # particles weighed at once
 _ROUNDS, _EXCHANGES = 16, 25
 _SURE = 0.8  # chance from which a pairing is taken
-_STRANGERS = 0.15, 0.7  # bounds on the share of the particles around that is taken to have no partner
-_SHEARED = 0.2  # prior chance that a displacement lies far along the direction of shear
+_STRANGERS = 0.12, 0.3  # bounds on the share of the particles around that is taken to have no partner
+_SHEARED = 0.25  # prior chance that a displacement lies far along the direction of shear
 _OTHER_SPREAD = 0.1  # of another motion, as a share of how much it differs
 _FURTHEST = 3.5, 1.0  # particle spacings from the prediction, if that lies inside the volume and if not
 _AFFECTED = 2.5  # particle spacings from a changed match, within which others are weighed again
@@ -70,7 +70,7 @@ def _density(shifts: np.ndarray, motion: LocalMotion) -> np.ndarray:
         spread = (motion.misses.mT * weight[:, None]) @ motion.misses / weight.sum(1)[:, None, None]
         variance, axes = np.linalg.eigh(spread)
         sigma = np.sqrt(1.5 * variance.clip(0) + _LEAST_SIGMA**2)[:, None]
-        return (student.pdf((shifts - motion.shift[:, None]) @ axes / sigma, freedom) / sigma).prod(-1)
+        return (_student((shifts - motion.shift[:, None]) @ axes / sigma, np.array(freedom)) / sigma).prod(-1)
 
     usual = along_axes(motion.closeness * motion.agreement, [5, 5, 5])
     sheared = along_axes(motion.closeness, [5, 5, 1])
@@ -79,6 +79,11 @@ def _density(shifts: np.ndarray, motion: LocalMotion) -> np.ndarray:
     apart = (shifts**2).sum(-1)[..., None] + (motion.shifts**2).sum(-1)[:, None] - 2 * shifts @ motion.shifts.mT
     other = np.exp(-apart / 2 / variance[:, None]) @ (share / (2 * np.pi * variance) ** 1.5)[..., None]
     return (1 - share.sum(1, keepdims=True)) * ((1 - _SHEARED) * usual + _SHEARED * sheared) + other[..., 0]
+
+
+def _student(t: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Student's density, for odd degrees of freedom. scipy.stats takes a second to import."""
+    return (1 + t * t / freedom) ** -((freedom + 1) // 2) / (np.sqrt(freedom) * beta(0.5, freedom / 2))
 
 
 def _chances(odds: np.ndarray, candidates: np.ndarray) -> np.ndarray:
