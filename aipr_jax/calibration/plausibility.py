@@ -10,6 +10,8 @@ from aipr_jax.calibration.physical import physical_cameras, some_of
 from aipr_jax.geometry.rays import intersect, pixels_per_unit
 
 _MARKERS = 150  # that are looked at. More would only make the target's own small faults look significant
+_ASKEW = 0.03  # a mirror or a machined target is truer than this
+_CLOSE = 1.5  # pixels rms
 
 
 class Stretch(NamedTuple):
@@ -42,3 +44,13 @@ def plane_offsets(fit: MarkerFit, points: np.ndarray, pixels: np.ndarray) -> dic
     beside = crossings - np.tensordot(line @ np.linalg.pinv(line), crossings, 1)
     offsets = np.median(np.nan_to_num(np.linalg.norm(beside, axis=2)), 1) * pixels_per_unit(fit.camera, centre)
     return dict(zip(depths.tolist(), offsets.tolist(), strict=True))
+
+
+def suits_a_lens(fit: MarkerFit, points: np.ndarray, pixels: np.ndarray, image_shape: tuple[int, ...] | None) -> bool:
+    """Whether a lens with square pixels, behind any wall, sees the markers about as the fit does."""
+    few = some_of(len(points), _MARKERS)
+    return any(
+        np.hypot(optics("aspect"), optics("skew")) < _ASKEW
+        and np.sqrt(2 * (optics.misses(points[few], pixels[few]) ** 2).mean()) < max(3 * fit.rms, _CLOSE)
+        for optics, _ in physical_cameras(points[few], pixels[few], image_shape)
+    )

@@ -15,7 +15,7 @@ from aipr_jax.io.tables import write_table
 from aipr_jax.io.units import METRES, unit_name
 from aipr_jax.piv.calibration_plots import draw_residuals
 from aipr_jax.piv.cameras import fit_markers, marker_lists
-from aipr_jax.piv.rig.doubts import Fitted, crooked_planes, left_handed, wrong_scale
+from aipr_jax.piv.rig.doubts import Fitted, crooked_planes, left_handed, mislabelled, wrong_scale
 from aipr_jax.piv.rig.other_targets import moved_board, shaped_target
 from aipr_jax.piv.rig.photographs import Photographs, Sighting, photograph_paths
 from aipr_jax.piv.rig.plates import flat_plate, two_level_plate
@@ -209,6 +209,8 @@ def _judge(
         effect = "they differ from the others'" if right else "vorticity gets the opposite sign"
         log.warning("the axes are left-handed for camera %s, unless --mirrored, so %s; see --axes", left, effect)
     lengths = {"pitch": "--pitch and the depths", "step": "--pitch and --step"}
+    if kind == "points":
+        doubts += mislabelled(photographed)
     if photographed and kind in lengths and not doubts:
         doubts += wrong_scale(photographed, lengths[kind])
     if doubts and check:

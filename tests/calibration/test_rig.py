@@ -25,7 +25,7 @@ def photograph_target(camera, z, *, dark, mark, radius):
     pixels = np.indices((240, 300)).reshape(2, -1)[::-1].T
     x, y = intersect(camera, pixels, 2, np.array([0, 0, z]))[:, :2].T
     from_origin = np.maximum(abs(x - 3), abs(y + 3))
-    size = radius * np.where(from_origin < 1.5, {"larger": 1.5, "missing": -1}.get(mark, 1), 1)
+    size = radius * np.where(from_origin < 1.5, {"larger": 2.1, "missing": -1}.get(mark, 1), 1)
     ink = expit((size - np.hypot((x + 1.5) % 3 - 1.5, (y + 1.5) % 3 - 1.5)) / 0.05)
     ink += (mark == "framed") * np.exp(-(((from_origin - 1) / 0.08) ** 2)) / 3
     light = (2000 + 40 * x) * (1 - 0.8 * ink if dark else 0.15 + ink)
@@ -36,7 +36,7 @@ def photograph_target(camera, z, *, dark, mark, radius):
 
 @pytest.mark.parametrize(
     ("dark", "mark", "radius"),
-    [(True, "larger", 0.6), (False, "framed", 0.25), (True, "missing", 0.8), (False, None, 0.4)],
+    [(True, "larger", 0.45), (False, "framed", 0.25), (True, "missing", 0.8), (False, None, 0.4)],
 )
 def test_target_images_give_the_true_camera(tmp_path, dark, mark, radius):
     (camera,), _ = aipr_jax.make_rig(VOLUME, [(28, 20)], distance=1200)
@@ -51,7 +51,9 @@ def test_target_images_give_the_true_camera(tmp_path, dark, mark, radius):
     if not mark:
         with pytest.raises(InputError, match="--origins"):
             aipr_jax.calibrate([tmp_path / "cam"], tmp_path, **options)
-        options["origins"] = [camera.project(np.array([3.0, -3, z])) + 4 for z in depths]
+        for z, name in zip(depths, "cba", strict=True):  # origins go by rising depth, and depths by name
+            (tmp_path / "cam" / f"z={z}.tif").rename(tmp_path / "cam" / f"{name}.tif")
+        options |= {"origins": [camera.project(np.array([3.0, -3, z])) + 4 for z in depths], "depths": depths[::-1]}
     (result,) = aipr_jax.calibrate([tmp_path / "cam"], tmp_path, **options)
     points = np.random.default_rng(0).uniform(-1, 1, (200, 3)) * [9, 8, 4]
     found = aipr_jax.load_camera(result.path, VOLUME.bounds).camera.project(points - [3, -3, 0])
@@ -84,6 +86,7 @@ def test_outliers_are_named_and_inputs_kept(experiment, capsys, error_of):
     main(["calibrate", str(markers), "--out", str(out)])
     printed = capsys.readouterr()
     assert "pinhole from 214 markers" in printed.out and all(str(table[i, :3].tolist()) in printed.err for i in (0, 77))
+    assert printed.err.count("warning") == 1
     assert "exists" in error_of("calibrate", markers, "--out", experiment.parent, "--overwrite")
 
 

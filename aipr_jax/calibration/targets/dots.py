@@ -12,12 +12,14 @@ _MOST_BLOBS = 20_000
 _FAINTEST = 0.1  # of the strength of the strongest few
 _WINDOW = 3.2  # radius that is looked at, in the sigmas of the blob filter: a little over two of a disc's radii
 _WIDER = 1.5  # for another try at a dot that fills its window
+_FULL = 0.4  # of its area
+_WIDEST = 0.55  # of the spacing
 _EDGE = 0.2, 0.6  # of a dot's contrast, between which a pixel comes to count fully. Glints then do not pull
 _SIDE = 25  # samples across a window
 _PLACES = np.stack(np.meshgrid(*[np.linspace(-1, 1, _SIDE)] * 2), -1)
 _RADII = np.linalg.norm(_PLACES, axis=-1)
 _RIM = (_RADII > 0.85) & (_RADII <= 1)
-_RESOLVED = 6.0  # pixels of radius, from which a dot has an edge of its own
+_RESOLVED = 5.5  # pixels of radius, from which a dot has an edge of its own
 _SPOKES = np.exp(2j * np.pi * np.arange(32) / 32).view(float).reshape(-1, 2)
 _ALONG = np.linspace(0.6, 1.5, 25)  # radii, between which that edge is looked for
 _EDGE_REACH = 0.35  # radii to either side of it
@@ -76,19 +78,19 @@ def outlines(image: np.ndarray, blobs: Blobs, near: np.ndarray, cell: np.ndarray
     The rows of the (2, 2) `cell` are the pixel steps to neighbouring dots, along which harmonics are measured.
     """
     spacing = np.sqrt(abs(np.linalg.det(cell)))
-    radius, found = min(_WINDOW * blobs.sigma / spacing, 0.55), None
+    radius, found = min(_WINDOW * blobs.sigma / spacing, _WIDEST), None
     smooth = ndimage.gaussian_filter(blobs.sign * image.astype(float), radius * spacing / _SIDE)
     spline = ndimage.spline_filter(smooth, mode="nearest")
-    while found is None or (radius < 0.55 * _WIDER and np.isnan(found.area).any()):
+    while found is None or (radius < _WIDEST * _WIDER and np.isnan(found.area).any()):
         wanted = slice(None) if found is None else np.isnan(found.area)
-        own = _outlines(spline, near[wanted], min(radius, 0.55) * cell)
+        own = _outlines(spline, near[wanted], min(radius, _WIDEST) * cell, _FULL if radius < _WIDEST else 1)
         found = found or own
         for whole, part in zip(found, own, strict=True):
             whole[wanted] = part
         radius *= _WIDER
-    if (large := found.area > np.pi * _RESOLVED**2).sum() > np.isfinite(found.area).sum() / 2:
-        ellipses = np.sqrt(found.area[large] / np.pi)[:, None, None] * cell / spacing
-        found.pixels[large] = _between_edges(spline, found.pixels[large], ellipses)
+    whole = np.isfinite(found.area)
+    if whole.any() and np.median(radii := np.sqrt(found.area[whole] / np.pi)) > _RESOLVED:
+        found.pixels[whole] = _between_edges(spline, found.pixels[whole], radii[:, None, None] * cell / spacing)
     return found
 
 
@@ -114,7 +116,7 @@ def _between_edges(spline: np.ndarray, pixels: np.ndarray, ellipses: np.ndarray)
     return pixels
 
 
-def _outlines(spline: np.ndarray, pixels: np.ndarray, window: np.ndarray) -> Outlines:
+def _outlines(spline: np.ndarray, pixels: np.ndarray, window: np.ndarray, fullest: float) -> Outlines:
     """The rows of `window` are conjugate half-axes of the ellipse that is looked at."""
     plane, middle = np.dstack([_PLACES, np.ones_like(_RADII)]), _RADII < 0.3
     for _ in range(3):  # each time, the background is taken from a better centred ring
@@ -131,7 +133,9 @@ def _outlines(spline: np.ndarray, pixels: np.ndarray, window: np.ndarray) -> Out
         centre = np.tensordot(weight, _PLACES, 2) / total[:, None]
         pixels = pixels + centre @ window
     outside = ((at < 0) | (at > np.array(spline.shape[::-1]) - 1)).any(-1)
-    broken = (total < 1) | ((weight * (_RIM | outside)).sum((1, 2)) > 0.01 * total)
+    broken = (
+        (total < 1) | (total > fullest * (_RADII <= 1).sum()) | ((weight * (_RIM | outside)).sum((1, 2)) > 0.01 * total)
+    )
     z = (_PLACES - centre[:, None, None]) @ [1, 1j]
     harmonics = np.stack(
         [(weight * z**k).sum((1, 2)) / ((weight * abs(z) ** k).sum((1, 2)) + 1e-20) for k in (3, 4)], 1

@@ -1,5 +1,6 @@
 """A target of any shape: finds its listed points in a photograph, from where a rough camera puts them."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from aipr_jax.calibration.physical import adjust, affine_view, first_optics, some_of
+from aipr_jax.calibration.polynomial import polynomial_fits
 from aipr_jax.calibration.targets.dots import Blobs, find_blobs, outlines
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import monomials
@@ -20,7 +22,9 @@ _TURN = 0.15  # radians, and change of scale, by which a rough camera may be off
 _CORRECTION = np.array([1.0, *[0.05] * 3, *[0.01] * 6])  # usual size of its terms, by that of the target's image
 _LEAST_SHARE, _FEWEST = 1 / 3, 12  # of the points in view, and in all, that must be found
 _RIVAL = 0.8  # of the best labelling's score, from which another must be ruled out
+_PLAINLY_NEARER = 0.6  # of the distance from the rough camera to the next labelling
 _WHOLE = 0.97  # of the points in view; a labelling that finds so many has met the target's ends
+_ADVICE = "start from a better camera, or from --picks", "check the picks and their names"
 
 
 class _Labelling(NamedTuple):
@@ -126,12 +130,17 @@ def find_points(
     likely = [(np.median(b.strength[own.blob[own.blob >= 0]]), b) for own, b in tried if own.score > 0.9 * most]
     blobs = max(likely, key=lambda own: own[0])[1]
     best = _chosen(labellings(blobs, 25), views[0], image.shape, spacing, anchored)
-    pixels, found = np.full((len(points), 2), np.nan), best.blob >= 0
-    centres = outlines(image, blobs, blobs.pixels[best.blob[found]], spacing * np.eye(2)).pixels
-    stayed = np.linalg.norm(centres - blobs.pixels[best.blob[found]], axis=1) < blobs.sigma
-    pixels[np.flatnonzero(usable)[found][stayed]] = centres[stayed]
+    pixels, met = np.full((len(points), 2), np.nan), best.blob >= 0
+    centres = outlines(image, blobs, blobs.pixels[best.blob[met]], spacing * np.eye(2)).pixels
+    stayed = np.linalg.norm(centres - blobs.pixels[best.blob[met]], axis=1) < blobs.sigma
+    pixels[np.flatnonzero(usable)[met][stayed]] = centres[stayed]
     # A lone find among hidden dots is likelier a speck, and nothing around it could show that.
     pixels[np.isnan(pixels[KDTree(points).query(points, 4)[1][:, 1:], 0]).all(1)] = np.nan
+    found, in_view = np.isfinite(pixels[:, 0]).sum(), _in_view(best.pixels, image.shape).sum()
+    if found < max(_FEWEST, _LEAST_SHARE * in_view):
+        raise InputError(
+            f"only {found} of the {in_view} points in view fall on dots: check --points; {_ADVICE[anchored]}"
+        )
     return pixels
 
 
@@ -145,21 +154,29 @@ def _chosen(
             distinct.append(own)
     best, *rivals = (own for own in distinct if own.score >= _RIVAL * distinct[0].score)
     found, in_view = (best.blob >= 0).sum(), _in_view(best.pixels, shape).sum()
-    advice = "check the picks and their names" if anchored else "start from a better camera, or from --picks"
-    if found < max(_FEWEST, _LEAST_SHARE * in_view):
-        raise InputError(f"only {found} of the {in_view} points in view fall on dots: check --points, and {advice}")
-    if not rivals or (found >= _WHOLE * in_view and all((own.blob >= 0).sum() < found - 2 for own in rivals)):
+    whole = found >= _WHOLE * in_view and all((own.blob >= 0).sum() < found - 2 for own in rivals)
+    if not rivals or whole or found < _LEAST_SHARE * in_view:
         return best
     moves = [np.median(np.linalg.norm(own.pixels - rough, axis=1)[own.blob >= 0]) for own in (best, *rivals)]
-    if not anchored and min(moves) < min(_CAPTURE * spacing, sorted(moves)[1] / 2):
+    if not anchored and min(moves) < _PLAINLY_NEARER * sorted(moves)[1] and min(moves) < spacing / 2:
         return (best, *rivals)[int(np.argmin(moves))]
-    raise InputError(f"the target's points fit its dots in {len(moves)} ways, a row or more apart: {advice}")
+    raise InputError(f"the target's points fit its dots in {len(moves)} ways, a row or more apart: {_ADVICE[anchored]}")
 
 
 def misplaced_pick(points: np.ndarray, pixels: np.ndarray, known: np.ndarray, picked: np.ndarray) -> int | None:
-    """The first of (k, 2) `picked` pixels that lies on another of the found dots than its (k, 3) `known` point's."""
+    """The worst of (k, 2) `picked` pixels, if the dots that were found put its (k, 3) `known` point elsewhere."""
     found = np.isfinite(pixels).all(1)
-    nearest = (tree := KDTree(pixels[found])).query(picked)
-    reach = _CAPTURE * np.median(tree.query(tree.data, 2)[0][:, 1])
-    other = KDTree(points).query(known)[1] != np.flatnonzero(found)[nearest[1]]
-    return next(iter(np.flatnonzero(other & (nearest[0] < reach)).tolist()), None)
+    camera = next(polynomial_fits(points[found], pixels[found], known))[0].camera
+    miss = np.linalg.norm(camera.project(known) - picked, axis=1)
+    spacing = np.median(KDTree(pixels[found]).query(pixels[found], 2)[0][:, 1])
+    return int(miss.argmax()) if miss.max() > 0.4 * spacing else None
+
+
+def suits_mirror_image(image: np.ndarray, points: np.ndarray, view: np.ndarray, pixels: np.ndarray) -> bool:
+    """Whether the `view` leads to plainly more than these found `pixels`, once the image is flipped either way."""
+    enough = np.isfinite(pixels[:, 0]).sum() / _RIVAL**0.5
+    for axis in (1, 0) if enough < _in_view(view, image.shape).sum() else ():
+        with contextlib.suppress(InputError):
+            if np.isfinite(find_points(np.flip(image, axis), points, [view])[:, 0]).sum() > enough:
+                return True
+    return False

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.calibration.markers import MarkerFit
-from aipr_jax.calibration.plausibility import depth_stretch, plane_offsets
+from aipr_jax.calibration.plausibility import depth_stretch, plane_offsets, suits_a_lens
 from aipr_jax.geometry.handedness import handedness
 from aipr_jax.io.markers import Markers
 
 _BESIDE = 2.0  # pixels; a traverse wobbles by less
+_SQUARE = 1.004  # magnification one way over that across it, up to which there is nothing to explain
 _STRETCHED = 1.15  # a liquid's uncertain refractive index accounts for less
 _EVIDENCE = 12.0  # fall of −2 log likelihood: 3.5 standard deviations
 
@@ -40,8 +41,17 @@ def crooked_planes(cameras: Sequence[Fitted]) -> Iterator[str]:
             )
 
 
+def mislabelled(cameras: Sequence[Fitted]) -> Iterator[str]:
+    for own in cameras:
+        if not suits_a_lens(own.fit, own.markers.points, own.markers.pixels, own.image_shape):
+            yield f"{own.source}: no lens would see the points where they were found; check --points, and any picks"
+
+
 def wrong_scale(cameras: Sequence[Fitted], lengths: str) -> Iterator[str]:
     """`lengths` are the options that state the target's size."""
+    sides = [np.linalg.svd(own.fit.camera.jacobian(own.markers.points.mean(0)), compute_uv=False) for own in cameras]
+    if all(wide < _SQUARE * narrow for wide, narrow in sides):
+        return
     for curved in (False, True):  # the slower search only confirms
         stretches = [depth_stretch(own.markers.points, own.markers.pixels, own.image_shape, curved) for own in cameras]
         # A wrong length is common to all cameras, though only the oblique ones may show it.

@@ -11,7 +11,7 @@ import numpy as np
 from aipr_jax.calibration.physical import some_of
 from aipr_jax.calibration.targets.boards import charuco_corners, checkerboard_corners, recognise_charuco
 from aipr_jax.calibration.targets.bundle import adjust_bundle
-from aipr_jax.calibration.targets.shaped import find_points, misplaced_pick, views_from_picks
+from aipr_jax.calibration.targets.shaped import find_points, misplaced_pick, suits_mirror_image, views_from_picks
 from aipr_jax.errors import InputError, naming
 from aipr_jax.io.images import list_pages
 from aipr_jax.io.markers import Markers
@@ -40,7 +40,9 @@ def shaped_target(
     for j, (camera, target, image) in enumerate(zip(cameras, targets, images, strict=True)):
         with naming(f"{camera.source} (camera {j + 1})"), np.errstate(all="ignore"):
             if rough:
-                pixels = find_points(image, target.points, [rough[j].project(target.points)])
+                pixels = find_points(image, target.points, [view := rough[j].project(target.points)])
+                if suits_mirror_image(image, target.points, view, pixels):
+                    raise InputError("the rough camera suits its mirror image better: was the photograph flipped?")
             else:
                 views = views_from_picks(target.points, picked[j].points, picked[j].pixels, image.shape)
                 pixels = find_points(image, target.points, views, anchored=True)
