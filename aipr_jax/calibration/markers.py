@@ -22,6 +22,7 @@ _PERFECT = 1e-3  # pixels
 _GOOD = 0.01  # pixels, below which only an unseen curvature is a reason to try physical models
 _TIGHT = 1.05  # expected error in use over that at the markers, up to which a pinhole needs no help
 _MOST_MARKERS = 4000  # that a physical model is fitted to
+_TO_RIM = 0.1  # of each side, since the markers' box seldom holds all of the round volume
 _BEFORE_CAUSTIC = 0.68  # of a cylinder's radius. Past 1 / index, rays cross and a point can have two images
 
 
@@ -108,6 +109,7 @@ def _follow(
 
     also = points[some_of(len(points), 1000)]
     if optics.wall == "cylinder":  # a lattice is too coarse at its rim, where the picture bends most
+        box = box + np.diff(box) * [-_TO_RIM, _TO_RIM]
         also = np.r_[also, np.random.default_rng(0).uniform(box[:, 0], box[:, 1], (3000, 3))]
     name = "lens" if optics.wall == "lens" else f"lens + {optics.wall}"
     return approximate(project, box, name, image_shape, within=within, also=also)

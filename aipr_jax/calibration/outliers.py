@@ -9,6 +9,7 @@ from aipr_jax.calibration.markers import MarkerFit, fit_camera, fit_polynomial
 
 _FAR = 5.0  # median residuals, which is about six standard deviations
 _HARMLESS = 0.3  # pixels
+_AT_RIM = 10.0  # pixels by which a polynomial may miss sound markers near a cylinder's wall
 _MOST = 0.15  # of the markers
 
 
@@ -37,5 +38,8 @@ def fit_without_outliers(
 
     # Polynomials are quick to find the outliers, and a physical model may then take some back.
     _, kept = settle(fit_polynomial, np.ones(len(points), bool), 30)
-    fit, kept = settle(partial(fit_camera, volume=volume, image_shape=image_shape), kept, 4)
+    any_model = partial(fit_camera, volume=volume, image_shape=image_shape)
+    fit, kept = settle(any_model, kept, 4)
+    if fit.model.endswith("cylinder") and not kept.all():  # its camera ends with the markers that it was given
+        fit, kept = settle(any_model, np.linalg.norm(pixels - fit.camera.project(points), axis=1) < _AT_RIM, 4)
     return fit, ~kept

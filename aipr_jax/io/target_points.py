@@ -34,6 +34,8 @@ def read_target(path: Path, unit: str) -> Target:
     ids = table[:, 0] if table.shape[1] == 4 else np.arange(1.0, len(table) + 1)
     if not roles and ((ids % 1).any() or len(set(ids)) < 0.9 * len(ids)):
         raise InputError(f"{path}: the first of four columns does not number the points; {_POINTS.advice}")
+    if not roles and table.shape[1] == 3 and (np.diff(table[:, 0]) == 1).all():
+        raise InputError(f"{path}: the first of three columns seems to number the points; {_POINTS.advice}")
     if len(table) > _MOST_POINTS:
         raise InputError(f"{path}: {len(table):,} points are past the limit of {_MOST_POINTS:,}")
     once = np.sort(np.unique(table[:, -3:], axis=0, return_index=True)[1])

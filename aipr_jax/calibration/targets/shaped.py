@@ -130,6 +130,11 @@ def find_points(
     likely = [(np.median(b.strength[own.blob[own.blob >= 0]]), b) for own, b in tried if own.score > 0.9 * most]
     blobs = max(likely, key=lambda own: own[0])[1]
     best = _chosen(labellings(blobs, 25), views[0], image.shape, spacing, anchored)
+    with contextlib.suppress(InputError):  # too few for a camera
+        for _ in range(3):  # a start that was good in one part only gets further from the camera of that part
+            own, at = points[usable][best.blob >= 0], blobs.pixels[best.blob[best.blob >= 0]]
+            view = next(polynomial_fits(own, at, own))[0].camera.project(points[usable])
+            best = max(best, _settled(view, terms, KDTree(blobs.pixels), spacing), key=lambda one: one.score)
     pixels, met = np.full((len(points), 2), np.nan), best.blob >= 0
     centres = outlines(image, blobs, blobs.pixels[best.blob[met]], spacing * np.eye(2)).pixels
     stayed = np.linalg.norm(centres - blobs.pixels[best.blob[met]], axis=1) < blobs.sigma

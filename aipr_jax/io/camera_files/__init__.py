@@ -58,7 +58,9 @@ def read_camera_file(
         if suffix == ".xml" and (root := opencv.load_xml(path)).tag in davis.ROOTS:
             return None if root.tag == "MarkTable" else davis.read(path, root, camera_number)
         if camera_number not in (None, 1):
-            raise InputError(f"{path}: `camera_number` goes only with DaVis's files and DLT coefficients")
+            raise InputError(
+                f"{path}: `camera_number` needs DaVis's XML, or DLT coefficients: eleven whole rows of numbers"
+            )
         if suffix == ".ori":
             return openptv.read(
                 path, Path(parameters) if parameters else None, Path(addpar) if addpar else None, old_scx
