@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from harness import Row, first_and_second, in_new_process, run_command, timed
 from PIL import Image
 
 import aipr_jax
+from aipr_jax.synthetic.sprays import draw_cone
 
 FRAMES = {"small": 72, "paper": 720, "large": 7200}  # the last is the spray paper's whole campaign
+MEASURED = 1000  # frames
 
 
 def _write_frames(folder: Path, count: int) -> list[Path]:
@@ -22,6 +25,13 @@ def _write_frames(folder: Path, count: int) -> list[Path]:
     for i in range(count):
         Image.fromarray(drawings[i % len(drawings)]).save(folder / f"{i:05d}.tif")
     return sorted(folder.iterdir())
+
+
+def _write_film(path: Path, count: int) -> None:
+    """Of one-megapixel shadowgraphs."""
+    frames = draw_cone((1024, 1024), (512, 30), 90, 25, [0, 0, *np.linspace(100, 950, 14)], "dark")
+    stream = (frames[i * len(frames) // count] for i in range(count))
+    tifffile.imwrite(path, stream, shape=(count, 1024, 1024), dtype=np.uint16, bigtiff=True)
 
 
 def _peer(paths: list[Path], out: Path) -> float:
@@ -48,6 +58,10 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
                 runs.append(run_command(["spray", command, *inputs, "--out", out], folder / f"cache {command}"))
             count = 12 if command == "explain" else len(list(labels.parent.glob("*.tif")))
             yield f"`spray {command}`", count, *first_and_second(runs), "", ""
+        in_new_process(_write_film, folder / "film.tif", MEASURED)
+        arguments = ["spray", "measure", folder / "film.tif", "--out", folder / "spray.csv"]
+        runs = [run_command(arguments, folder / "cache") for _ in range(2)]
+        yield "`spray measure`", f"{MEASURED:,}", *first_and_second(runs), "", ""
         for i, size in enumerate(args.sizes):
             paths = in_new_process(_write_frames, folder / size, FRAMES[size])
             arguments = ["spray", "predict", model, folder / size, "--out", folder / "labels.csv"]

@@ -106,7 +106,7 @@ def _frames(result: Predictions) -> Iterator[list[object]]:
             f"{novelty:.3f}",
         ]
         if flag == "unreadable":
-            verdict = [cell * (i == len(verdict) - 2) for i, cell in enumerate(verdict)]
+            verdict = [*[""] * (len(own) + 2), flag, ""]
         yield [str(page.path), frame, *verdict, time]
 
 

@@ -76,7 +76,7 @@ def _entry(folder: Path, cells: dict[str, str]) -> Entry:
     if not any(ends) and (span := re.fullmatch(r"(\d+)\s*(?:[-\u2013]|\.\.|to)\s*(\d+)", frame)):
         frame, ends = "", list(span.groups())
     for number in ends if any(ends) else filter(None, [frame]):
-        if not re.fullmatch(r"\d{1,12}(\.0+)?", number):
+        if not re.fullmatch(r"\d{1,12}(\.00?)?", number):  # 2.000 may be two thousand
             raise InputError(f"the frame {number!r} is not a whole number; a range takes the columns first and last")
     frames = range(int(float(ends[0])), int(float(ends[1])) + 1) if any(ends) else None
     if frames is not None and not frames:

@@ -18,7 +18,7 @@ _USUAL_NAMES = {
     "collapse": r"(full|fully)?collapsed?",
 }
 _SHORTEST = 3  # frames that a state must last to count
-_SETTLED = 0.9  # a transition runs from where the old class has this share of the two, to where the new one has
+_SETTLED = 0.9  # of a stretch's plateau of probability, below which its ends belong to the transitions
 _MANY = 0.25  # of some frames that must be flagged for them to be in doubt together
 
 
@@ -77,7 +77,11 @@ def find_stretches(probabilities: np.ndarray) -> list[Stretch]:
     """From (frames, classes) probabilities, as `find_injections` takes them. Together they cover every frame."""
     filled = _filled(probabilities)
     edges = [0, *np.flatnonzero(np.diff(labels := filled.argmax(1))) + 1, len(filled)]
-    runs = [(labels[start], start, stop) for start, stop in itertools.pairwise(edges) if stop - start >= _SHORTEST]
+    runs = [
+        (labels[start], start, stop)
+        for start, stop in itertools.pairwise(edges)
+        if stop - start + (start == 0 or stop == len(filled)) >= _SHORTEST  # the recording's ends cut a run short
+    ]
     starts = [(int(runs[0][0] if runs else filled.sum(0).argmax()), 0)]
     for (old, _, end), (new, start, _) in itertools.pairwise(runs):
         if new != old:  # the flicker between them is cut where most of it falls on its own side
@@ -87,9 +91,9 @@ def find_stretches(probabilities: np.ndarray) -> list[Stretch]:
     stretches = [Stretch(starts[0][0], 0, stops[0] - 1, None)]
     for (new, start), stop in zip(starts[1:], stops[1:], strict=True):
         old, since = stretches[-1][:2]
-        share = filled[since:stop, new] / np.maximum(filled[since:stop, [old, new]].sum(1), 1e-9)
-        before, after = share[: start - since][::-1] > 1 - _SETTLED, share[start - since :] < _SETTLED
-        stretches.append(Stretch(new, start, stop - 1, int(np.cumprod(before).sum() + np.cumprod(after).sum())))
+        before, after = filled[since:start, old][::-1], filled[start:stop, new]
+        unsettled = (np.cumprod(own < _SETTLED * np.quantile(own, 0.75)).sum() for own in (before, after))
+        stretches.append(Stretch(new, start, stop - 1, int(sum(unsettled))))
     return stretches
 
 

@@ -189,7 +189,9 @@ def test_the_papers_recipe_trains_only_the_last_block_and_resumes(labelled, tiny
     assert_array_equal(train_classifier(data, tmp_path / "broken", recipe)[0].head.kernel, whole.head.kernel)
 
 
-def test_cross_validation_follows_the_fold_column_and_doubts_it(labelled, tiny_weights, tmp_path, capsys):
+def test_cross_validation_follows_the_fold_column_and_doubts_it(labelled, tiny_weights, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("aipr_jax.spray.training.detectors._LEAST_STEPS", 60)
+    monkeypatch.setattr("aipr_jax.spray.training.linear._STEPS", 210)
     rows = [f"{p};{p.parts[-3]};{p.parts[-2]};{int(p.stem) % 2}\n" for p in labelled.glob("*/run*/*.tif")]
     (tmp_path / "l.csv").write_text("path;label;group;fold\n" + "".join(rows), encoding="utf-8")
     main(

@@ -51,6 +51,7 @@ def test_ranges_take_in_both_ends_and_count_a_missing_file(shots, text):
         ("a.tif,x,3,12", "no frame 12"),
         ("a.tif,x,5,3", "line 2: the last frame"),
         ("a.tif,x,03-May,", "not a whole number"),
+        ("a.tif,x,1.000,2.000", "not a whole number"),
         ("files,x,0,1", r"not one recording.*run1_\*\.tif"),
         ("a.tif,x,0,4\na.tif,y,4,6", "labelled both"),
     ],

@@ -161,8 +161,8 @@ def test_events_ignore_flicker_and_admit_a_cut_off_injection():
 
 
 def test_every_change_of_class_is_found_with_its_transition():
-    second = np.array([0, 0, 1, 0, 0, 0, 0.2, 0.6, 0.4, 0.7, 0.8, 1, 1, 1, 0, 0, 0])
-    assert find_stretches(np.stack([1 - second, second], 1)) == [(0, 0, 6, None), (1, 7, 13, 5), (0, 14, 16, 0)]
+    second = np.array([0, 0, 1, 0, 0, 0, 0.2, 0.6, 0.4, 0.7, 0.8, 1, 1, 1, 0, 0])
+    assert find_stretches(np.stack([1 - second, second], 1)) == [(0, 0, 6, None), (1, 7, 13, 5), (0, 14, 15, 0)]
 
 
 def test_an_injection_carries_the_doubt_of_its_frames():

@@ -62,7 +62,7 @@ def _thumbnails(pages: Sequence[Page]) -> Iterator[str | None]:
             log.warning("%s", error)
             images.append(None)
     ranges = np.array(
-        [np.quantile(image[::2, ::2], (0.001, 0.999)) for image in images if image is not None] or [(0, 1)]
+        [np.quantile(image[::2, ::2], (0.001, 0.999)) for image in images if image is not None] or [np.arange(2)]
     )
     black, white = ranges[:, 0].min(), np.quantile(ranges[:, 1], 0.95)
     for image in images:
@@ -137,7 +137,7 @@ def write_labelling_page(
     names = {same_name(name): name for name in (*classes, *(model.classes if model else ()), *known)} or {
         name: name for name in REGIMES
     }
-    total, sections, frames = sum(len(block.frames) for block in blocks), [], []
+    total, sections, frames = sum(len(block.frames) for block in blocks), list[dict[str, Any]](), []
     for block in blocks:
         name = block.source.absolute().relative_to(source.absolute().parent).as_posix()
         pages = [one.pages[i] for one, i in block.frames]

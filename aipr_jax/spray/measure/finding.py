@@ -91,7 +91,7 @@ def _typical(frames: Sequence[np.ndarray], empty: np.ndarray) -> np.ndarray:
 def _with_fewest_edges(frames: Sequence[np.ndarray]) -> np.ndarray:
     """Of those that come and go: whatever the kind of image, a spray adds them."""
     slopes = np.array([np.gradient(_coarse(frame)) for frame in frames])
-    return frames[np.argmin(((slopes**2).sum(1) * slopes.var(0).sum(0)).sum((1, 2)))]
+    return frames[int(np.argmin(((slopes**2).sum(1) * slopes.var(0).sum(0)).sum((1, 2))))]
 
 
 def _with_least_spray(frames: Sequence[np.ndarray], found: Found) -> np.ndarray:

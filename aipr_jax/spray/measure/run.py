@@ -132,8 +132,8 @@ class Measurer:
     def _hints(self, background: Path | None, settings: MeasureSettings) -> Hints:
         shrink = self._binning.shrink
         return Hints(
-            background and shrink(read_empty_frame(background).counts, background),
-            settings.mask and shrink(read_mask(Path(settings.mask)), settings.mask) > 0.99,
+            shrink(read_empty_frame(background).counts, background) if background else None,
+            shrink(read_mask(Path(settings.mask)), settings.mask) > 0.99 if settings.mask else None,
             settings.kind,
             settings.nozzle and self._binning.from_file(settings.nozzle),
             None if settings.direction is None else math.radians(settings.direction),

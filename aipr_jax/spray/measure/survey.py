@@ -59,7 +59,7 @@ def survey(frames: Sequence[np.ndarray], hints: Hints) -> Scene | None:
         usual = trace(mean, contrast, hints.threshold, background.smoothing, found.outline.inside)
         blur = background.smoothing / (2 if background.kind == "schlieren" else 1)  # which count in full even if thin
         axis = shape.from_nozzle(axis, usual.polygons if earlier and usual.polygons else _main(found.outline), blur)
-    return Scene(background, contrast, axis, outlines[largest], np.count_nonzero(areas))
+    return Scene(background, contrast, axis, outlines[largest], int(np.count_nonzero(areas)))
 
 
 def _view(background: Background, ever: np.ndarray) -> np.ndarray:
