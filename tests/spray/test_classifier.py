@@ -194,10 +194,22 @@ def test_cross_validation_follows_the_fold_column_and_doubts_it(labelled, tiny_w
     monkeypatch.setattr("aipr_jax.spray.training.linear._STEPS", 210)
     rows = [f"{p};{p.parts[-3]};{p.parts[-2]};{int(p.stem) % 2}\n" for p in labelled.glob("*/run*/*.tif")]
     (tmp_path / "l.csv").write_text("path;label;group;fold\n" + "".join(rows), encoding="utf-8")
+    tifffile.imwrite(tmp_path / "empty.tif", np.uint16(150 + np.indices((70, 90))[1]))
+    tifffile.imwrite(tmp_path / "mask.tif", np.uint8(np.indices((70, 90))[0] < 66))
+    framing = (
+        f"--background={tmp_path / 'empty.tif'}",
+        f"--mask={tmp_path / 'mask.tif'}",
+        "--crop",
+        "2",
+        "0",
+        "86",
+        "70",
+    )
     main(
         [
             "spray",
             "crossval",
+            *framing,
             str(tmp_path / "l.csv"),
             "--out",
             str(tmp_path / "cv"),
