@@ -99,5 +99,5 @@ def leverages(optics: Optics, points: np.ndarray, pixels: np.ndarray, elsewhere:
         optics.slopes(np.r_[points[:1], elsewhere[known]], np.r_[pixels[:1], seen[known]], free),
     )
     noise = np.sqrt((optics.misses(points, pixels) ** 2).mean() + EXACT**2)
-    triangle = np.linalg.qr(np.r_[slopes[0], np.diag(noise / SPREAD[free])], "r")
+    triangle = np.linalg.qr(np.r_[slopes[0], np.diag(noise / SPREAD[free])]).R
     return [(np.linalg.solve(triangle.T, own.T) ** 2).sum(0).reshape(-1, 2) for own in slopes]

@@ -1,6 +1,5 @@
 """Where in a large box the particles are, though the cameras may be a few pixels off."""
 
-import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,6 +23,7 @@ _FEWEST = 60  # matches above chance
 _BINS = 60
 _GHOSTS = 1.5  # times the decoys' matches. Real spots that meet in all cameras but one make the rest
 _THIN = 0.15  # of the usual excess of matches, below which a slab counts as empty
+_AROUND = 0.7  # of each side of a first guess, within which the cameras are corrected
 _MARGIN = 0.12  # of each side
 
 
@@ -92,13 +92,24 @@ def locate_particles(cameras: Sequence[Camera], frames: Sequence[Spots], box: np
     Loose matches suggest a region. The cameras are brought to agree there, and strict matches then give the bounds.
     """
     frames = [[_outstanding(own[: 8 * _MOST_SPOTS], _APART)[:_MOST_SPOTS] for own in spots] for spots in frames]
-    for region in (_widened(_occupied(_census(cameras, frames, box, *_LOOSE), box), 0.7, box), box):
-        with contextlib.suppress(ReconstructionError):
-            agreed = self_calibrate(cameras, _grid(region), frames[1:] or frames, frames[:1])
-            census = _census(agreed.cameras, frames, box, *_TIGHT)
-            bounds = _occupied(census, box)
-            matched, by_chance = (_inside(own, bounds).all(1).sum() for own in census)
-            if matched - by_chance > max(_FEWEST, 6 * np.sqrt(by_chance)):
-                disparity = float(np.median(np.linalg.norm(agreed.before, axis=2)))
-                return Whereabouts(_widened(bounds, _MARGIN, box), disparity)
-    return None
+    suggested = _widened(_occupied(_census(cameras, frames, box, *_LOOSE), box), _AROUND, box)
+    if not (found := _agreeing(cameras, frames, suggested, box) or _agreeing(cameras, frames, box, box)):
+        return None
+    # In a narrower region fewer spots meet by chance, so the correction reaches corners where the cameras are far off.
+    again = _agreeing(cameras, frames, _widened(found.bounds, _AROUND, box), box) or found
+    both = np.c_[found.bounds, again.bounds]
+    return again._replace(bounds=_widened(np.c_[both.min(1), both.max(1)], _MARGIN, box))
+
+
+def _agreeing(
+    cameras: Sequence[Camera], frames: Sequence[Spots], region: np.ndarray, box: np.ndarray
+) -> Whereabouts | None:
+    """The part of the `box` that is occupied, once the cameras are brought to agree in a `region` of it."""
+    try:
+        agreed = self_calibrate(cameras, _grid(region), frames[1:] or frames, frames[:1])
+    except ReconstructionError:
+        return None
+    bounds = _occupied(census := _census(agreed.cameras, frames, box, *_TIGHT), box)
+    matched, by_chance = (_inside(own, bounds).all(1).sum() for own in census)
+    clear = matched - by_chance > max(_FEWEST, 6 * np.sqrt(by_chance))
+    return Whereabouts(bounds, float(np.median(np.linalg.norm(agreed.before, axis=2)))) if clear else None

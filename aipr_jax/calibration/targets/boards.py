@@ -92,7 +92,7 @@ def recognise_charuco(images: Iterable[np.ndarray], squares: tuple[int, int]) ->
     for image, name in itertools.product(map(_bytes, images), _DICTIONARIES.split()):
         dictionary = cv2.aruco.getPredefinedDictionary(getattr(cv2.aruco, f"DICT_{name}"))
         outlines, numbers, _ = cv2.aruco.ArucoDetector(dictionary).detectMarkers(image)
-        known = np.flatnonzero(np.ravel(numbers) < squares[0] * squares[1] // 2) if len(outlines) else []
+        known = np.flatnonzero(np.ravel(numbers if len(outlines) else []) < squares[0] * squares[1] // 2)
         if len(known) <= max(most, _FEWEST_CORNERS - 1):
             continue
         outlines = np.reshape(outlines, (-1, 4, 2))[known]

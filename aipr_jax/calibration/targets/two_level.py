@@ -98,7 +98,7 @@ def _marks(found: Outlines, dots: np.ndarray, sites: np.ndarray, pitch: float) -
             "found a two-level plate, but not plainly its one square and triangle: bring both into view and focus, "
             "or give the dots as --points, with --picks"
         )
-    return pairs[-1][1:]
+    return int(pairs[-1][1]), int(pairs[-1][2])
 
 
 def _off_row(place: np.ndarray, axis: int) -> np.ndarray:

@@ -107,7 +107,7 @@ def _check_marks(path: Path, number: int, project: Projection, stated: float) ->
     tables = (load_xml(own) for own in [*path.parent.glob(_MARKS), *sorted(path.parent.glob(f"*/{_MARKS}"))])
     camera = next((cameras[number] for cameras in map(cameras_in, tables) if number in cameras), None)
     if camera is None:
-        log.info("%s has no %s beside it to be checked against; `aipr check` tries it on the particles", path, _MARKS)
+        log.info("%s: camera %d has no marks beside it, so only the particles can check it", path, number)
         return
     miss = min(np.sqrt(((project(own[:, :3]) - own[:, 3:]) ** 2).sum(1).mean()) for own in _views(camera))
     finding = f"camera {number} misses its marks by {miss:.2f} pixels rms, where DaVis states {stated:.2f}"

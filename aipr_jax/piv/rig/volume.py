@@ -17,6 +17,8 @@ from aipr_jax.piv.cleaning import make_cleaner
 Shapes = Sequence[tuple[int, ...]]
 _BEYOND = 1.8  # times the surroundings of the markers, within which particles are looked for
 _ROUGHLY = 0.3  # pixels to which the cameras are followed for that
+_AGREED = 1.5  # pixels of disparity
+_MOSTLY = 0.6  # of a side of what the cameras see, from which all of it is taken where they disagree by more
 _FILLED = -0.1, 0.35  # of a side. Particles whose bounds lie so far beyond the markers' are taken to just fill those
 
 
@@ -26,7 +28,7 @@ def calibrated_box(cameras: Sequence[CameraFile]) -> np.ndarray | None:
     if not len(known):
         return None
     shared, whole = np.c_[known[..., 0].max(0), known[..., 1].min(0)], np.c_[known[..., 0].min(0), known[..., 1].max(0)]
-    return np.where(shared[:, 1:] > shared[:, :1], shared, whole)
+    return np.array([own if own[1] > own[0] else wider for own, wider in zip(shared, whole, strict=True)])
 
 
 def common_volume(
@@ -71,8 +73,11 @@ def particle_volume(cameras: Sequence[CameraFile], shapes: Shapes, frames: Seque
         own.camera or approximate(own.project, box, image_shape=shape, within=_ROUGHLY).camera
         for own, shape in zip(cameras, shapes, strict=True)
     ]
-    if (found := locate_particles(followed, frames, box)) and calibrated is not None:
+    found = locate_particles(followed, frames, box)
+    if found and found.disparity > _AGREED:  # particles are then missed at the edges of the views
+        return found._replace(bounds=np.where(np.diff(found.bounds) > _MOSTLY * np.diff(box), box, found.bounds))
+    if found and calibrated is not None:
         beyond = (found.bounds - calibrated) * [-1, 1] / np.diff(calibrated)
-        filled = (beyond > _FILLED[0]) & (beyond < _FILLED[1])
+        filled = ((beyond > _FILLED[0]) & (beyond < _FILLED[1])).all(1, keepdims=True)
         return found._replace(bounds=np.where(filled, calibrated, found.bounds))
     return found
