@@ -25,6 +25,7 @@ from aipr_jax.piv.rig.volume import brightest_spots, calibrated_box, common_volu
 log = logging.getLogger(__name__)
 
 _FRAMES = 6  # in which particles are looked for
+_PLAINLY_BETTER = 0.9  # of the disparity that another reading of the calibrations leaves
 _ADVICE = """
 # Paths are relative to this file. {volume}, then run: aipr check {name}
 #
@@ -82,7 +83,11 @@ def _survey(tables: list[CameraTable], unit: str) -> tuple[list[CameraTable], np
                 tried.append((where.disparity, reading, where.bounds))
                 log.info("the cameras disagree by %.1f pixels%s", where.disparity, _stated(reading[0]))
     if tried:
-        return *min(tried, key=lambda own: own[0])[1:], True
+        (least, reading, bounds), *others = sorted(tried, key=lambda own: own[0])
+        if others and least > _PLAINLY_BETTER * others[0][0]:
+            log.warning("the particles suit both about as well, so that key is left for you to state")
+            return tables, bounds, True
+        return reading, bounds, True
     log.warning("the cameras show too few particles in common to tell where those are: the volume is all that they see")
     cameras = [camera_anywhere(table, Path(), unit, shape) for table, shape in zip(tables, shapes, strict=True)]
     return tables, common_volume(cameras, shapes, calibrated_box(cameras)), False
