@@ -10,6 +10,8 @@ from .geometry.camera import pinhole_camera as pinhole_camera
 from .geometry.grid import Grid as Grid
 from .geometry.particles import Particles as Particles
 from .geometry.particles import render_volume as render_volume
+from .geometry.shadows import cast_shadows as cast_shadows
+from .geometry.solids import Solid as Solid
 from .geometry.vectors import Flag as Flag
 from .geometry.vectors import VectorField as VectorField
 from .imaging.levels import clean_images as clean_images
@@ -18,6 +20,7 @@ from .io.camera_files import read_camera_file as read_camera_file
 from .io.images import list_pages as list_pages
 from .io.images import read_image as read_image
 from .io.markers import read_markers as read_markers
+from .io.meshes import read_solid as read_solid
 from .io.results import read_particles as read_particles
 from .io.results import read_volume as read_volume
 from .io.vectors import read_field as read_field

@@ -48,6 +48,18 @@ def test_training_scores_whole_recordings_and_keeps_an_empty_class(trained):
     assert written.keys() >= released.keys() and written["trustworthy"] and (out / "confusion.png").exists()
 
 
+def test_a_training_of_the_first_release_is_kept_whole_beside_the_new_one(trained, labelled, tiny_weights, tmp_path):
+    out = shutil.copytree(trained[0], tmp_path / "model")
+    for path in out.glob("checkpoints/**/record/metadata"):
+        record = json.loads(path.read_text())
+        del record["settings"]["release of this program"]
+        path.write_text(json.dumps(record))
+    before = {path.relative_to(out): path.read_bytes() for path in out.rglob("[!.]*") if path.is_file()}
+    _, scores = train_classifier(labelled, out, Recipe(weights=tiny_weights, size=64))
+    assert scores.accuracy.value > 0.9 and (out / "model.safetensors").exists()
+    assert all((out / "version_1" / name).read_bytes() == content for name, content in before.items())
+
+
 def test_a_recording_gets_labels_events_and_pictures(trained, draw, tmp_path):
     names, rng = ["empty"] * 6 + ["wide"] * 7 + ["collapse"] * 8 + ["empty"] * 5, np.random.default_rng(1)
     tifffile.imwrite(tmp_path / "shot $1$.tif", np.stack([draw(name, rng) for name in names]))

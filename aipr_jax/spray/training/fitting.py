@@ -25,6 +25,7 @@ from aipr_jax.spray.training.recipe import Recipe
 from aipr_jax.training.loop import History
 from aipr_jax.training.step import Tree
 
+DATA_KEY, METHOD_KEY = "set of images and labels", "release of this program"  # among a checkpoint's settings
 _CURVES = {"loss": "training loss", "validation_loss": "validation loss", "validation_accuracy": "validation accuracy"}
 _NEVER = -1e4  # the logit of a class without images
 _KNOWN = 384  # training examples that a model keeps the features of
@@ -64,8 +65,8 @@ class Job:
             digest.update(array.tobytes())
         free = ("epochs", "balance", "mask", "background")
         recipe = {name: value for name, value in asdict(self.recipe).items() if name not in free}
-        release = {"release of this program": "with jitter"} if self.recipe.method == "features" else {}
-        return {**recipe, **release, "set of images and labels": digest.hexdigest()}
+        release = {METHOD_KEY: "with jitter"} if self.recipe.method == "features" else {}
+        return {**recipe, **release, DATA_KEY: digest.hexdigest()}
 
     def reporter(self, steps: int, report_to: str = "") -> Callable[[int, History], None]:
         def report(step: int, history: History) -> None:

@@ -21,6 +21,7 @@ from aipr_jax.spray.scoring.report import check_scores_folder, write_scores
 from aipr_jax.spray.scoring.scores import Scores, score
 from aipr_jax.spray.training.features import cache_maps, fit_features
 from aipr_jax.spray.training.fitting import Fitted, Job
+from aipr_jax.spray.training.folder import open_folder
 from aipr_jax.spray.training.last_block import PAPER_SHARES, fit_last_block
 from aipr_jax.spray.training.recipe import PRESETS, Recipe
 
@@ -59,17 +60,6 @@ def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress)
         Path(out),
         on_progress,
     )
-
-
-def _check_folder(out: Path) -> None:
-    """Without checkpoints to resume from, whatever stands where a training writes is not its own."""
-    taken = [
-        name
-        for name in (MODEL_FILE, "metrics.csv", "learning_curve.png", "linear", "detectors")
-        if (out / name).exists()
-    ]
-    if taken and not any(out.glob("checkpoints/**/record/metadata")):
-        raise InputError(f"{out} already holds {taken[0]}, and no training to resume: use a new folder")
 
 
 def _refuse_trainings_folder(out: Path) -> None:
@@ -111,7 +101,7 @@ def train_classifier(
     Leaves model.safetensors, the scores and the learning curve there.
     """
     job = _prepare(data, out, recipe, on_progress)
-    _check_folder(job.out)
+    open_folder(job)
     fitted = fit_features(job, cache_maps(job)) if recipe.method == "features" else fit_last_block(job)
     model, held_out, doubts = _classifier(job, fitted), job.data.take(fitted.held_out), list(job.units.doubts)
     if fitted.chosen.get("scored_on") == "validation":
@@ -157,7 +147,7 @@ def cross_validate(
         own = replace(
             job, data=data.take(kept), units=units._replace(number=units.number[kept]), out=job.out / f"fold_{k}"
         )
-        _check_folder(own.out)
+        open_folder(own)
         if maps:
             head = jax.device_put(fit_features(own, [maps[i] for i in kept]).head)
             verdicts = in_batches(lambda batch, head=head: _judge_maps(head, batch), (maps[i] for i in tested))  # type: ignore[misc]
