@@ -30,6 +30,7 @@ from aipr_jax.spray.classifier import class_activation
 from aipr_jax.spray.data.frames import Crop, read_correction
 from aipr_jax.spray.model_file import save_classifier
 from aipr_jax.spray.training.fitting import class_bias
+from aipr_jax.spray.training.recipe import Recipe
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
 
