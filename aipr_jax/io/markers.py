@@ -8,7 +8,6 @@ import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.columns import Layout, read_columns
-from aipr_jax.io.units import METRES as METRES
 
 log = logging.getLogger(__name__)
 
