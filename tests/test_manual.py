@@ -124,6 +124,7 @@ def test_setting_up_a_rig(lab, rig):
         )
 
 
+@pytest.mark.long
 def test_running_velocity_and_clusters(lab, short_trainings):
     timing, solids = blocks("velocity", "toml")
     assert TimingTable(**tomllib.loads(timing)["timing"]).pairing == "double-frame"
@@ -137,6 +138,7 @@ def test_running_velocity_and_clusters(lab, short_trainings):
     assert aipr_jax.load_model("aipr", "scratch/paper").training["steps"] == 40
 
 
+@pytest.mark.long
 def test_training(lab, short_trainings):
     run_page("training")
     for folder, rows in (("model", 4), ("aipr", 2)):
@@ -151,6 +153,7 @@ def test_training(lab, short_trainings):
     assert aipr_jax.quality(volume, aipr_jax.render_volume(truth, grid)) > 0.85
 
 
+@pytest.mark.long
 def test_real_recording(recordings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("splitter.toml").write_text(*blocks("real-recording", "toml"))
@@ -194,6 +197,7 @@ def test_library(lab, short_trainings):
     assert np.allclose(np.nanmedian(names["speed"].vectors, (0, 1, 2)), [25, -50, 75], atol=0.01)
 
 
+@pytest.mark.long
 def test_listing_devices_and_benchmarks(monkeypatch, capsys):
     exec(words_of(*blocks("install", "sh"))[2])
     assert "Device" in capsys.readouterr().out
@@ -202,6 +206,7 @@ def test_listing_devices_and_benchmarks(monkeypatch, capsys):
     assert re.search(r"\| small \| `calibrate` \| [\d.]+ \| [\d.]+ ", capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_the_papers_figures_are_drawn(tmp_path, monkeypatch):
     for script in ("fig4_slices", "fig5_density", "fig6_noise", "table1_time"):
         run_script(monkeypatch, f"experiments/{script}.py", "--quick", "--out", tmp_path, "--methods", "mlos")

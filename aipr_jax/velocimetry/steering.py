@@ -6,6 +6,7 @@ along the feature, and not on those across it.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -21,9 +22,16 @@ _ROUNDS, _STEPS = 3, 10  # the particles are chosen anew in each round
 _LENGTHS = 0.3, 1.2, 30.0  # particle spacings: shortest, first and longest
 _NOISES = 3e-4, 0.02, 3.0  # likewise, as a share of the field's variance
 _FIRST_STEP = 0.2  # of the logarithm of a length, and half that of the noise
-_CLOSEST = 3
+_WITNESSES = 24  # particles that are left out in turn, to choose among the rounds
+_BENEFIT = 0.8  # of the doubt for each later round, as a factor on its error
+_CLOSEST = 3  # particles whose misses count towards sigma
 _FITTED = 1.3  # times sigma, for the doubt about the ellipsoid itself; set on synthetic jets and vortices
 _BATCH = 8  # patches at once
+
+
+class _Scales(NamedTuple):
+    metric: np.ndarray  # (3, 3) from particle spacings to length scales
+    noise: float
 
 
 def likelihood_slopes(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -53,9 +61,10 @@ def _likeliest(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: 
     return stretch, noise
 
 
-def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(n, 3, 3) matrices that take (n, k, 3) offsets, in particle spacings, to length scales; and (n,) noises."""
+def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> list[list[_Scales]]:
+    """For each of n patches with (n, k, 3) offsets in particle spacings, the scales after each round."""
     metric, noise = np.tile(np.eye(3) / _LENGTHS[1], (len(real), 1, 1)), np.full(len(real), _NOISES[1])
+    rounds = [(metric, noise)]
     for _ in range(_ROUNDS):
         places = offsets @ metric.mT
         near = np.arange(len(real))[:, None], np.where(real, (places**2).sum(-1), np.inf).argsort(1)[:, :_TAUGHT]
@@ -64,7 +73,8 @@ def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> t
         stretch, noise = _likeliest(places[near] * taught, (values[near] - mean) * taught, real[near], noise)
         _, strengths, axes = np.linalg.svd(stretch @ metric)
         metric = strengths.clip(1 / _LENGTHS[2], 1 / _LENGTHS[0])[..., None] * axes
-    return metric, noise
+        rounds.append((metric, noise))
+    return [[_Scales(metrics[i], noises[i]) for metrics, noises in rounds] for i in range(len(real))]
 
 
 def steered(
@@ -79,38 +89,41 @@ def steered(
         distance, pool = nearest(tree, middles, _POOL)
         offsets, real = (tree.data[pool] - middles[:, None]) / spacing, np.isfinite(distance)
         sides = nodes[[own[len(own) // 2] for own in some], None]
-        metrics, noises = _fit_patches(offsets, values[pool], real & ~parted(solids, sides, tree.data[pool]))
-        each = [
-            _neighbourhoods(nodes[own], tree.data[near[has]], values[near[has]], metric / spacing, noise, solids)
-            for own, near, has, metric, noise in zip(some, pool, real, metrics, noises, strict=True)
-        ]
-        places, around, has, noise = map(np.concatenate, zip(*each, strict=True))
-        result[:, np.concatenate(some)] = _at_origin(places, around, has, noise)
+        rounds = _fit_patches(offsets, values[pool], real & ~parted(solids, sides, tree.data[pool]))
+        for own, near, has, tried in zip(some, pool, real, rounds, strict=True):
+            places, around = tree.data[near[has]], values[near[has]]
+            # An ellipsoid chooses the particles that it is fitted to, and can so stray from those of its own patch.
+            guesses = [_at(places[:_WITNESSES], places, around, one, spacing, solids, skip=1)[0] for one in tried]
+            errors = np.nansum(abs(np.array(guesses) - around[:_WITNESSES]), (1, 2)) * _BENEFIT ** np.arange(len(tried))
+            result[:, own] = _at(nodes[own], places, around, tried[errors.argmin()], spacing, solids)
 
     list(in_threads(fill, [members[i : i + _BATCH] for i in range(0, len(members), _BATCH)], cores()))
     return result
 
 
-def _at_origin(places: np.ndarray, values: np.ndarray, real: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """(2, n, 3) mean and sigma, from neighbours in order of distance.
+def _at(
+    nodes: np.ndarray,
+    places: np.ndarray,
+    values: np.ndarray,
+    scales: _Scales,
+    spacing: float,
+    solids: Sequence[Solid],
+    skip: int = 0,
+) -> np.ndarray:
+    """(2, n, 3) mean and sigma, from each node's nearest particles by the metric but for `skip`.
 
     A smooth field overshoots beside a step, so the mean is held within the values. And it misses the particles on the
     step, so sigma includes by how much it misses the closest.
     """
+    metric = scales.metric.T / spacing
+    distance, near = KDTree(places @ metric).query(nodes @ metric, range(1 + skip, NEAREST + 1 + skip))
+    near = np.minimum(near, len(places) - 1)
+    real = np.isfinite(distance) & ~parted(solids, nodes[:, None], places[near])
+    places, values = (places[near] - nodes[:, None]) @ metric, values[near]
+    variance = values.var(1) + 1e-30
+    shares = (scales.noise * variance.sum(1, keepdims=True) / variance).clip(*_NOISES[::2])
     targets = np.concatenate([0 * places[:, :1], places[:, :_CLOSEST]], 1)
-    mean, sigma = estimate(places, values, real, targets, Noise(noise, np.zeros(3)), False)
+    mean, sigma = estimate(places, values, real, targets, Noise(shares, np.zeros(3)), False)
     held = mean[:, 0].clip(values.min(1), values.max(1))
     missed = (((mean[:, 1:] - values[:, :_CLOSEST]) * real[:, :_CLOSEST, None]) ** 2).mean(1)
     return np.stack([held, np.sqrt((_FITTED * sigma[:, 0]) ** 2 + missed + (held - mean[:, 0]) ** 2)])
-
-
-def _neighbourhoods(
-    nodes: np.ndarray, places: np.ndarray, values: np.ndarray, metric: np.ndarray, noise: float, solids: Sequence[Solid]
-) -> tuple[np.ndarray, ...]:
-    """Each node's nearest particles by the metric, with their values, whether they are real, and its (3,) noise."""
-    distance, near = KDTree(places @ metric.T).query(nodes @ metric.T, NEAREST)
-    near = np.minimum(near, len(places) - 1)
-    real = np.isfinite(distance) & ~parted(solids, nodes[:, None], places[near])
-    variance = values[near].var(1) + 1e-30
-    shares = (noise * variance.sum(1, keepdims=True) / variance).clip(*_NOISES[::2])
-    return (places[near] - nodes[:, None]) @ metric.T, values[near], real, shares

@@ -99,6 +99,7 @@ def test_outliers_are_named_and_inputs_kept(experiment, capsys, error_of):
     ],
     ids=["cross", "line", "facing"],
 )
+@pytest.mark.long
 def test_errors_of_five_pixels_that_vary_are_removed(views):
     cameras, _ = aipr_jax.make_rig(VOLUME, views, distance=3000)
     rng, half = np.random.default_rng(1), VOLUME.bounds[:, 1]

@@ -228,6 +228,7 @@ def test_no_pair_spans_a_gap_and_uneven_frames_are_not_assumed_even(experiment, 
     )
 
 
+@pytest.mark.long
 def test_two_processes_share_the_frames_and_the_folder(experiment, unbroken, quick):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -12,6 +12,7 @@ from aipr_jax import (
 )
 
 
+@pytest.mark.long
 def test_demo_ranks_the_methods(tmp_path):
     q = {score.method: score.quality for score in run_demo(tmp_path)}
     assert q["mlos"] + 0.08 < q["aipr"] and q["mlos"] + 0.3 < q["sf-mart"] < q["aipr-loop"] and q["fit"] > 0.99

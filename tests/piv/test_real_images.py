@@ -43,7 +43,7 @@ def plain(rig):
         (dict(defocus=1.27), 1),
         (dict(sigma=1, blur=((1.6, 0.7),) * 4, turn=45), 1),
         (dict(astigmatism=0.8, turn=45, halo=0.15, shot_noise=2, vibration=0.25), 1),
-        (dict(sigma=3, ppp=0.004), 2),
+        pytest.param(dict(sigma=3, ppp=0.004), 2, marks=pytest.mark.long),
         (dict(sigma=0.5), 1),
         (dict(dimmest=0.1), 1),
         (dict(reflections=0.0025), 1),
@@ -58,6 +58,7 @@ def test_overlapping_spots_of_any_shape(rig, changes, voxels):
     assert result.report["ghost_share"] == pytest.approx(matches.ghosts, abs=0.03)
 
 
+@pytest.mark.long
 def test_a_long_streak_is_one_particle():
     def spread(points):
         return 0.05 * np.c_[16 + 12 * np.sin(points[:, 1] / 3), 3 * np.cos(points[:, 0]), 0 * points[:, 2]]

@@ -185,6 +185,7 @@ def test_the_activation_map_adds_up_to_the_lead_of_the_label(trained, labelled):
     assert_allclose(class_activation(model, images)[1].sum((1, 2)), expected, rtol=0.03, atol=0.05)
 
 
+@pytest.mark.long
 def test_the_papers_recipe_trains_only_the_last_block_and_resumes(labelled, tiny_weights, tmp_path):
     recipe = replace(PRESETS["paper"], weights=tiny_weights, size=64, epochs=3, batch=8, learning_rate=0.01)
     data, (_, pretrained) = load_dataset(labelled, size=64), load_resnet(tiny_weights)
@@ -202,6 +203,7 @@ def test_the_papers_recipe_trains_only_the_last_block_and_resumes(labelled, tiny
     assert_array_equal(train_classifier(data, tmp_path / "broken", recipe)[0].head.kernel, whole.head.kernel)
 
 
+@pytest.mark.long
 def test_cross_validation_follows_the_fold_column_and_doubts_it(labelled, tiny_weights, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("aipr_jax.spray.training.detectors._LEAST_STEPS", 60)
     monkeypatch.setattr("aipr_jax.spray.training.linear._STEPS", 210)

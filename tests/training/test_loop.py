@@ -39,6 +39,7 @@ def test_a_run_killed_on_four_devices_ends_on_two_as_it_would_on_one(tmp_path, u
     assert unbroken[-1] < unbroken[-3]
 
 
+@pytest.mark.long
 def test_two_processes_train_save_and_restore(tmp_path, unbroken):
     for stop_after in (99, 1):
         with socket.socket() as free:
