@@ -26,6 +26,7 @@ _NOISES = (3e-4, 2e-3, 1e-2, 5e-2, 0.3, 2.0)  # variances, as a share of the fie
 _CHUNK, _LEFT_OUT = 128, 256  # neighbourhoods at once; displacements by which the scales are chosen
 _QUARTILES = 3.14  # a normal error's sigma, over the size that a quarter of them stay below
 _ABRUPT = 3.0  # times the sigma of the calm parts
+_HARMLESS = 3e-3  # of the values' range, and as much more, so that exact values do not make all abrupt
 _WIDESPREAD = 0.4  # share of a patch's nodes
 _PARTICLES_PER_PATCH, _FEW_PATCHES = 100, 400  # bound the time that steering takes; the worst patches come first
 
@@ -78,7 +79,7 @@ def _steer(
 ) -> None:
     """Estimates the abrupt parts of a (2, z, y, x, 3) mean and sigma anew."""
     size = np.linalg.norm(result[1], axis=-1)
-    abrupt, present = size > _ABRUPT * usual + 1e-4 * np.ptp(values), np.isfinite(size)
+    abrupt, present = size > _ABRUPT * usual + _HARMLESS * np.ptp(values), np.isfinite(size)
     cells = ((np.argwhere(present) + 0.5) * grid.voxel_size // (PATCH * spacing)).astype(int)
     patch = np.ravel_multi_index(cells.T, cells.max(0) + 1)
     # An abrupt change raises sigma all around it, and the edge of the particles only in the outermost nodes.

@@ -17,6 +17,7 @@ from aipr_jax.velocimetry.particle_field import Followed, field_of
 from aipr_jax.velocimetry.support import flag_nodes, in_solids
 
 _WITNESSES = 10  # matches around a node. Two must disagree with the field, since one may be a wrong match
+_HARMLESS = 1 / 600  # of a window: the least that this difference is taken to be, 0.05 voxel by default
 _DISAGREES = 2.5  # times the usual difference between a particle's displacement and its neighbour's
 
 
@@ -31,7 +32,7 @@ def checked(
         return field.flagged(doubtful, Flag.REJECTED).flagged(in_solids(solids, field.grid), Flag.MASKED)
     flag = flag_nodes(followed.paths, followed.strays, followed.lost, field.grid, solids)
     # Among many ghosts, windows may do well where single particles cannot be told apart.
-    doubtful |= _disagreeing(field, followed) | (weak & (flag == Flag.REJECTED))
+    doubtful |= _disagreeing(field, followed, window) | (weak & (flag == Flag.REJECTED))
     doubtful |= (flag == Flag.MASKED) | (field.flag == Flag.MASKED) | (field.flag == Flag.REJECTED)
     doubtful |= KDTree(followed.specks).query(nodes, distance_upper_bound=0.7 * window)[0] < np.inf
     particles = field_of(followed, field.grid, np.where(doubtful, flag, Flag.MASKED).astype(np.int8), False, solids)
@@ -43,7 +44,7 @@ def checked(
     )
 
 
-def _disagreeing(field: VectorField, followed: Followed) -> np.ndarray:
+def _disagreeing(field: VectorField, followed: Followed, window: float) -> np.ndarray:
     """(z, y, x) the nodes near particles that move otherwise than the field says."""
     middle, start, end = followed.paths
     if (missing := np.isnan(field.vectors[..., 0])).all():
@@ -57,6 +58,6 @@ def _disagreeing(field: VectorField, followed: Followed) -> np.ndarray:
     sample = np.arange(0, len(middle), 1 + len(middle) // 2000)
     beside = nearest(tree, middle[sample], 1, skip=1)[1][:, 0]
     usual = np.min([np.median(abs(own[sample] - own[beside]), 0) for own in (misses, end - start)], 0)
-    disagrees = np.linalg.norm(misses / (usual + 1e-3 * field.grid.voxel_size), axis=1) > _DISAGREES * np.sqrt(3)
+    disagrees = np.linalg.norm(misses / np.maximum(usual, _HARMLESS * window), axis=1) > _DISAGREES * np.sqrt(3)
     planes = [disagrees[nearest(tree, own.reshape(-1, 3), _WITNESSES)[1]].sum(1) > 1 for own in node_points(field.grid)]
     return ndimage.maximum_filter(np.reshape(planes, field.grid.shape), 3)  # overlapping windows share the error
