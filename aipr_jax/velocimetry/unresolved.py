@@ -17,8 +17,8 @@ from aipr_jax.velocimetry.particle_field import Followed, field_of
 from aipr_jax.velocimetry.support import flag_nodes, in_solids
 
 _WITNESSES = 10  # matches around a node. Two must disagree with the field, since one may be a wrong match
-_HARMLESS = 1 / 600  # of a window: the least that this difference is taken to be, 0.05 voxel by default
 _DISAGREES = 2.5  # times the usual difference between a particle's displacement and its neighbour's
+_HARMLESS = 1 / 600  # of a window: the least that this difference is taken to be, 0.05 voxel by default
 
 
 def checked(
