@@ -8,7 +8,7 @@ import numpy as np
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.handedness import handedness
-from aipr_jax.geometry.sightlines import lines_in_grid
+from aipr_jax.geometry.sightlines import block_lines
 from aipr_jax.geometry.solids import Solid
 
 _MOST_LINES = 2**20  # a camera; larger images have a line for each block of pixels
@@ -44,16 +44,17 @@ def cast_shadows(
     if not (opaque := [solid for solid in solids if not solid.transparent]):
         return None
     block = int(np.ceil(np.sqrt(np.prod(image_shape) / _MOST_LINES)))
-    blocks = [-(-side // block) for side in image_shape]
-    pixels = block * np.indices(blocks).reshape(2, -1)[::-1].T + (block - 1) / 2
     outside = 2 * np.linalg.norm(np.ptp(np.hstack([grid.bounds, *(solid.bounds for solid in opaque)]), axis=1))
     middle, limits = grid.bounds.mean(1), []
     # Without perspective to tell which way a camera looks, the axes are taken as right-handed.
     sights = np.stack([camera.direction(middle) * (handedness(camera, middle) or 1) for camera in cameras])
     for camera, sight in zip(cameras, sights, strict=True):
-        points, steps = lines_in_grid(camera, pixels, grid)[..., : len(pixels)].mT.astype(float)
+        lines = block_lines(camera, grid, image_shape, block)
+        points, steps = lines.reshape(2, 3, -1).mT.astype(float)
         steps /= (steps @ sight)[:, None]
         starts = grid.to_world(points) - outside * steps
         limit = starts @ sight + np.min([solid.first_hit(starts, steps) for solid in opaque], 0)
-        limits.append(np.where(np.isnan(limit), np.inf, limit).reshape(blocks).repeat(block, 0).repeat(block, 1))
+        limits.append(
+            np.where(np.isnan(limit), np.inf, limit).reshape(lines.shape[2:]).repeat(block, 0).repeat(block, 1)
+        )
     return Shadows(sights, np.array(limits, np.float32)[:, : image_shape[0], : image_shape[1]])

@@ -1,5 +1,6 @@
 """The stretch of a pixel's line of sight that lies within a box. Points are (3, n)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -60,3 +61,10 @@ def lines_in_grid(camera: Camera, pixels: np.ndarray, grid: Grid) -> np.ndarray:
     in_voxels = jax.tree.map(np.float32, camera.in_voxels(grid))
     chunks = padded.reshape(-1, CHUNK, 2).mT
     return np.concatenate([line_through(in_voxels, chunk, grid.voxel_bounds) for chunk in chunks], -1)
+
+
+def block_lines(camera: Camera, grid: Grid, image_shape: Sequence[int], block: int) -> np.ndarray:
+    """(2, 3, rows, columns) `lines_in_grid` through the middle of each `block` × `block` pixels of an image."""
+    blocks = [-(-side // block) for side in image_shape]
+    pixels = block * np.indices(blocks).reshape(2, -1)[::-1].T + (block - 1) / 2
+    return lines_in_grid(camera, pixels, grid)[..., : len(pixels)].reshape(2, 3, *blocks)

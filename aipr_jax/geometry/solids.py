@@ -49,7 +49,7 @@ class Solid:
     def __repr__(self) -> str:
         return f"Solid({len(self.faces)} triangles within {self.bounds.round(6).tolist()})"
 
-    @property
+    @cached_property
     def bounds(self) -> np.ndarray:
         """(3, 2) of the box around it."""
         return np.stack([self.vertices.min(0), self.vertices.max(0)], 1)

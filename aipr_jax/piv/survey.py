@@ -14,7 +14,7 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, seen_by
 from aipr_jax.geometry.shadows import Shadows, cast_shadows
-from aipr_jax.geometry.sightlines import cross_box, lines_in_grid
+from aipr_jax.geometry.sightlines import block_lines, cross_box
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.imaging.filters import block_reduce
 from aipr_jax.imaging.levels import Levels, clean_signal
@@ -95,9 +95,7 @@ def _looks_through(lines: np.ndarray, grid: Grid, margins: np.ndarray) -> np.nda
 
 def _block_lines(cameras: Sequence[Camera], grid: Grid, image_shape: Sequence[int]) -> np.ndarray:
     """(2, 3, cameras, rows, columns) lines of sight, one per block of pixels."""
-    blocks = [-(-side // _BLOCK) for side in image_shape]
-    pixels = _BLOCK * np.indices(blocks).reshape(2, -1)[::-1].T + (_BLOCK - 1) / 2
-    return np.stack([lines_in_grid(c, pixels, grid)[..., : len(pixels)].reshape(2, 3, *blocks) for c in cameras], 2)
+    return np.stack([block_lines(camera, grid, image_shape, _BLOCK) for camera in cameras], 2)
 
 
 def _on_volume(lines: np.ndarray, grid: Grid, shape: Sequence[int]) -> np.ndarray:

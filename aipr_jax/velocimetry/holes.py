@@ -11,9 +11,9 @@ _LEAST_SHARE = 0.02  # of unmatched particles, that is taken as usual
 _UNLIKELY = 0.05, 1e-4  # chance of so many unmatched neighbours: in each frame, and in both
 
 
-def in_holes(pair: FramePair, matches: Matches) -> list[np.ndarray]:
-    """A mask for each frame."""
-    unmatched, counts = missed(pair, matches), _COUNTS[min(len(pair.first), len(pair.second)) > _COUNTS]
+def in_holes(pair: FramePair, matches: Matches, unmatched: list[np.ndarray]) -> list[np.ndarray]:
+    """For each frame, a mask over those of its particles that `missed` gives as `unmatched`."""
+    counts = _COUNTS[min(len(pair.first), len(pair.second)) > _COUNTS]
     places = np.concatenate([tree.data[own] for tree, own in zip(pair.trees, unmatched, strict=True)])
     chances = []
     for frame, (tree, own, matched) in enumerate(zip(pair.trees, unmatched, matches, strict=True)):
@@ -25,9 +25,7 @@ def in_holes(pair: FramePair, matches: Matches) -> list[np.ndarray]:
         table = bdtrc(np.minimum(np.arange(-1, counts[-1])[:, None], counts), counts, min(usual + _LEAST_SHARE, 1))
         chances.append(table[lost, np.arange(len(counts))])
     in_hole = ((np.maximum(*chances) < _UNLIKELY[0]) & (chances[0] * chances[1] < _UNLIKELY[1])).any(1)
-    for mask, own in zip(unmatched, np.split(in_hole, [unmatched[0].sum()]), strict=True):
-        mask[mask] = own
-    return unmatched
+    return np.split(in_hole, [unmatched[0].sum()])
 
 
 def missed(pair: FramePair, matches: Matches) -> list[np.ndarray]:

@@ -50,7 +50,9 @@ def follow(
     matches = matches.take(~parted(solids, first[matches.first], second[matches.second]))
     if len(matches.first) <= NEIGHBOURS:
         raise NoMatchError(f"{len(matches.first)} matched particles are too few for a field")
-    strays, lost = (np.r_[first[a], second[b]] for a, b in (missed(pair, matches), in_holes(pair, matches)))
+    unmatched = missed(pair, matches)
+    strays = np.r_[first[unmatched[0]], second[unmatched[1]]]
+    lost = strays[np.concatenate(in_holes(pair, matches, unmatched))]
     fixed = find_specks(pair, matches)
     carried, specks = matches.take(~fixed), first[matches.first[fixed]]
     start, end = first[carried.first], second[carried.second]

@@ -65,12 +65,13 @@ def _spread(pair: FramePair, matches: Matches) -> tuple[Matches, np.ndarray | No
 
 def _other_motions(pair: FramePair, matches: Matches, widest: float) -> Matches:
     """Among the unmatched particles: in holes, and amid matches at rest, which may be specks."""
-    first, second = map(np.flatnonzero, missed(pair, matches))
+    unmatched = missed(pair, matches)
+    first, second = map(np.flatnonzero, unmatched)
     if min(len(first), len(second)) <= NEIGHBOURS + 1:
         return matches.take(first[:0])
     closest = KDTree(pair.first[matches.first]).query(pair.first[first], workers=-1)[1]
     resting = np.linalg.norm(pair.shifts(matches.take(closest)), axis=1) < AT_REST
-    if not len(voters := np.flatnonzero(in_holes(pair, matches)[0][first] | resting)):
+    if not len(voters := np.flatnonzero(in_holes(pair, matches, unmatched)[0] | resting)):
         return matches.take(voters)
     found = vote(FramePair(pair.first[first], pair.second[second]), voters, pair.spacing, widest, STRICT)[0]
     found = found.take(np.unique(found.second, return_index=True)[1])
