@@ -6,7 +6,7 @@ python experiments/fig4_slices.py [--quick]
 from paper import paper_scene, parse, reconstructions
 
 import aipr_jax
-from aipr_jax.piv.plots import draw_slices
+from aipr_jax.piv.results.frame_plots import draw_slices
 
 if __name__ == "__main__":
     args = parse(__doc__)

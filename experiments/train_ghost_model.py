@@ -22,9 +22,9 @@ from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import Status
 from aipr_jax.io.atomic import replacing
 from aipr_jax.io.weights import write_weights
-from aipr_jax.piv.finders import FITTED, fit_jointly, joint_rig
-from aipr_jax.piv.survey import survey_rig
-from aipr_jax.piv.verdict import believable
+from aipr_jax.reconstruction.finders import FITTED, fit_jointly, joint_rig
+from aipr_jax.reconstruction.survey import survey_rig
+from aipr_jax.reconstruction.verdict import believable
 from aipr_jax.synthetic.scenes import LAB, photograph, seed_particles
 
 SHAPE = 160, 160  # of every image, so that the scenes share their compilations

@@ -18,8 +18,8 @@ from scipy.spatial import KDTree
 
 import aipr_jax
 from aipr_jax.cli import commands, main, spray
-from aipr_jax.piv import recipes
-from aipr_jax.piv.experiment import TimingTable, read_experiment_file
+from aipr_jax.learned import recipes
+from aipr_jax.piv.experiment.schema import TimingTable, read_experiment_file
 from aipr_jax.spray import demo
 from aipr_jax.spray.labels import read_labels
 from aipr_jax.synthetic.spots import draw_spots

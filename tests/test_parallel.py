@@ -9,7 +9,7 @@ import psutil
 from numpy.testing import assert_array_equal
 
 from aipr_jax import Grid, parallel
-from aipr_jax.piv import capacity
+from aipr_jax.reconstruction import memory as capacity
 from aipr_jax.xla import wide_jit
 
 

@@ -22,7 +22,7 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.imaging.levels import remove_background
 from aipr_jax.io.folders import find_images
 from aipr_jax.io.sequences import match_frames
-from aipr_jax.piv.model import save_model
+from aipr_jax.learned.model import save_model
 from aipr_jax.synthetic.scenes import photograph
 from aipr_jax.tomo.mart import rays_of
 

@@ -12,8 +12,8 @@ from aipr_jax.cli import rig, spray
 from aipr_jax.cli.options import frame_slice
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
-from aipr_jax.piv.schedule import SCHEDULES, Network
-from aipr_jax.piv.settings import DEFAULT_METHOD, Method, VelocitySettings
+from aipr_jax.learned.schedule import SCHEDULES, Network
+from aipr_jax.reconstruction.settings import DEFAULT_METHOD, Method, VelocitySettings
 
 _VELOCITY = VelocitySettings()
 
@@ -84,10 +84,10 @@ def reconstruct(
     """
     selection = frame_slice(frames)
     _start_run(distributed, overwrite)
-    from aipr_jax.piv import pipeline
+    from aipr_jax.piv.runs import reconstruct as runs
 
     with progress_bar(method) as advance:
-        record = pipeline.reconstruct(
+        record = runs.reconstruct(
             experiment,
             out,
             frames=selection,
@@ -146,7 +146,7 @@ def velocity(
     """
     selection = frame_slice(frames)
     _start_run(distributed, overwrite)
-    from aipr_jax.piv.velocity import velocity
+    from aipr_jax.piv.runs.velocity import velocity
 
     reconstruction: dict[str, Any] = dict(
         method=method,
@@ -190,7 +190,7 @@ def report(folder: Path) -> None:
     Args:
         folder: Of reconstruct or velocity.
     """
-    from aipr_jax.piv.report import write_report
+    from aipr_jax.piv.results.report import write_report
 
     print(f"Open {write_report(folder)}")
 
@@ -253,9 +253,9 @@ def train(
 
     if distributed:
         join_job()
-    from aipr_jax.piv.recipes import preset_recipe
-    from aipr_jax.piv.rig_recipe import rig_recipe
-    from aipr_jax.piv.train import train_model
+    from aipr_jax.learned.recipes import preset_recipe
+    from aipr_jax.learned.train import train_model
+    from aipr_jax.piv.rig.rig_recipe import rig_recipe
 
     recipe = rig_recipe(experiment) if experiment else preset_recipe(preset or "mixed", method)
     if batch is None:

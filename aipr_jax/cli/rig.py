@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from aipr_jax.cli.options import frame_slice
 from aipr_jax.cli.terminal import keep_compilations
 from aipr_jax.errors import InputError
-from aipr_jax.piv.settings import DEFAULT_METHOD, Method
+from aipr_jax.reconstruction.settings import DEFAULT_METHOD, Method
 
 _MANY = Parameter(consume_multiple=True, negative=())
 
@@ -73,7 +73,7 @@ def calibrate(
     if not cameras:
         raise InputError("give each camera's target images or marker list")
     pixels, views = _rows("origins", origins, "column,row"), _rows("crops", crops, "top,bottom,left,right")
-    from aipr_jax.piv.calibrate import calibrate
+    from aipr_jax.piv.rig.calibrate import calibrate
 
     results = calibrate(
         cameras,
@@ -115,7 +115,7 @@ def selfcal(experiment: Path, *, out: Path, frames: str = ":", overwrite: bool =
     """
     selection = frame_slice(frames)
     keep_compilations()
-    from aipr_jax.piv.selfcal import median_disparity, selfcal
+    from aipr_jax.piv.rig.selfcal import median_disparity, selfcal
 
     result = selfcal(experiment, out, frames=selection, overwrite=overwrite)
     print(
@@ -144,7 +144,7 @@ def init(
         project: In place of those: an OpenPTV folder, a DaVis project, or one of its recordings.
         unit: Of length.
     """
-    from aipr_jax.piv.starter import start_experiment
+    from aipr_jax.piv.rig.starter import start_experiment
 
     keep_compilations()
     experiment = start_experiment(experiment, images or [], calibrations or [], unit, project)

@@ -12,6 +12,7 @@ from aipr_jax.fit.model import (
     SIZE_DIMMING,
     Frame,
     Optics,
+    Priors,
     Unknowns,
     image_terms,
     residual_of,
@@ -19,7 +20,7 @@ from aipr_jax.fit.model import (
     stiffness,
     volume_terms,
 )
-from aipr_jax.fit.spots import Moments, Spots, draw, place_spots, read
+from aipr_jax.fit.spots import SpotMoments, SpotWindows, draw, place_spots, read
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
@@ -31,11 +32,11 @@ _NARROWEST = 0.33  # sigma in pixels, a little above the pixel's own 0.29
 _OUTSIDE = 16.0  # pixels by which a particle may leave the box, beyond which the cameras are not to be trusted
 _OUT_OF_VIEW = -1e3  # the pixel to which a hidden spot is sent
 # Set by trial on synthetic scenes. One step's limits, in sigmas for `position`; and the bounds of the values.
-_LONGEST_STEP = Unknowns(position=0.4, brightness=None, size=0.2, glint=0.3, slip=0.2)
-_LARGEST = Unknowns(position=None, brightness=None, size=0.6, glint=1.5, slip=None)
+_LONGEST_STEP = Unknowns(position=0.4, brightness=None, size=0.2, flicker=0.3, disparity=0.2)
+_LARGEST = Unknowns(position=None, brightness=None, size=0.6, flicker=1.5, disparity=None)
 
 
-class Links(NamedTuple):
+class Projections(NamedTuple):
     """How the cameras see particles near where they were when the descent began; (..., cameras, n) unless noted."""
 
     origin: Array  # (3, n)
@@ -50,17 +51,17 @@ class Links(NamedTuple):
     hold: Array  # (n,) the stiffness that draws a particle there, on the scale of the images' misfit
 
 
-class Pace(NamedTuple):
+class StepRule(NamedTuple):
     steps: Any
     rate: Any  # of the step that would be right for a lone particle; overlapping ones overshoot together
     momentum: Any
 
 
-class Fitted(NamedTuple):
+class Descent(NamedTuple):
     unknowns: Unknowns
-    links: Links
-    moments: Moments  # of the sharpened residual, (..., cameras, n)
-    detail: Array  # (cameras, n) `Moments.level` of the model minus its blur
+    projections: Projections
+    moments: SpotMoments  # of the sharpened residual, (..., cameras, n)
+    detail: Array  # (cameras, n) `SpotMoments.level` of the model minus its blur
     model: Array  # canvas
     residual: Array  # canvas
 
@@ -74,15 +75,15 @@ def _within(values: Array, limit: float) -> Array:
     return values.clip(-limit, limit)
 
 
-def _link(swarm: Unknowns, priors: tuple[Array, Array], frame: Frame, optics: Optics, misfit: Array) -> Links:
+def _project(particles: Unknowns, priors: Priors, frame: Frame, optics: Optics, misfit: Array) -> Projections:
     def polynomial(coefficients: Array, terms: list[Array]) -> Array:
         return _dot(jnp.moveaxis(coefficients, -1, 0)[..., None], terms)
 
-    pixel, slope = materialise(jax.vmap(Camera.linearise, (0, None), (1, 2))(frame.cameras, swarm.position))
+    pixel, slope = materialise(jax.vmap(Camera.linearise, (0, None), (1, 2))(frame.cameras, particles.position))
     if frame.shadows is not None:
-        hidden = frame.shadows.hide(jnp.arange(pixel.shape[1])[:, None], swarm.position, *pixel)
+        hidden = frame.shadows.hide(jnp.arange(pixel.shape[1])[:, None], particles.position, *pixel)
         pixel = materialise(jnp.where(hidden, _OUT_OF_VIEW, pixel))
-    place = materialise(volume_terms(swarm.position, frame.box))
+    place = materialise(volume_terms(particles.position, frame.box))
     sigma = jnp.exp(polynomial(optics.sigma, place))
     tilt = _within(polynomial(optics.tilt, place), MOST_TILT * frame.tilted)
     image_shape = tuple(side - 2 * frame.window for side in frame.signal.shape)
@@ -93,76 +94,82 @@ def _link(swarm: Unknowns, priors: tuple[Array, Array], frame: Frame, optics: Op
     weight = stiffness(sigma, tilt, frame.blur, frame.sharpening).shift * (gain / sigma) ** 2 * (visible + 0.002)
     lever = materialise(jnp.sqrt(weight)[:, None] * slope)
     per_camera = _dot((lever - tilt * lever[::-1])[:, None], lever[:, :, None])
-    anchor, hold = priors[0], misfit * priors[1]
-    held = jnp.eye(3)[..., None] * hold / (swarm.brightness + _DIM) ** 2
+    anchor, hold = priors.anchor, misfit * priors.hold
+    held = jnp.eye(3)[..., None] * hold / (particles.brightness + _DIM) ** 2
     a, b, c = materialise(sum(jnp.moveaxis(per_camera, 2, 0)) + held)
     adjugate = materialise(jnp.stack([jnp.cross(u, v, axis=0) for u, v in ((b, c), (c, a), (a, b))]))
-    return Links(
-        swarm.position, pixel, slope, sigma, tilt, gain, visible, adjugate / _dot(a, adjugate[0]), anchor, hold
+    return Projections(
+        particles.position, pixel, slope, sigma, tilt, gain, visible, adjugate / _dot(a, adjugate[0]), anchor, hold
     )
 
 
-def _spots(swarm: Unknowns, links: Links, frame: Frame) -> tuple[Spots, Array]:
+def _spots(particles: Unknowns, projections: Projections, frame: Frame) -> tuple[SpotWindows, Array]:
     """The spots, and their (cameras, n) peaks per unit of brightness."""
-    pixel = links.pixel + swarm.slip + _dot(links.slope.swapaxes(0, 1), swarm.position - links.origin)
+    pixel = (
+        projections.pixel
+        + particles.disparity
+        + _dot(projections.slope.swapaxes(0, 1), particles.position - projections.origin)
+    )
     pixel, sigma, gain = materialise(
         (
             pixel,
-            jnp.maximum(links.sigma * jnp.exp(swarm.size), _NARROWEST),
-            links.gain * jnp.exp(swarm.glint - SIZE_DIMMING * swarm.size),
+            jnp.maximum(projections.sigma * jnp.exp(particles.size), _NARROWEST),
+            projections.gain * jnp.exp(particles.flicker - SIZE_DIMMING * particles.size),
         )
     )
-    return place_spots(pixel, sigma, links.tilt if frame.tilted else None, frame.signal.shape, frame.window), gain
+    return place_spots(pixel, sigma, projections.tilt if frame.tilted else None, frame.signal.shape, frame.window), gain
 
 
-def _moments(sharpened: Array, spots: Spots, cameras: int) -> Moments:
+def _moments(sharpened: Array, spots: SpotWindows, cameras: int) -> SpotMoments:
     moments = read(sharpened.reshape(-1, sharpened.shape[-1]), spots)
-    return Moments(*(m.reshape(*m.shape[:-1], cameras, -1) for m in moments))
+    return SpotMoments(*(m.reshape(*m.shape[:-1], cameras, -1) for m in moments))
 
 
 def _improve(
-    swarm: Unknowns,
+    particles: Unknowns,
     velocity: Unknowns,
-    links: Links,
+    projections: Projections,
     sharpened: Array,
     frame: Frame,
     optics: Optics,
     misfit: Array,
-    pace: Pace,
+    rule: StepRule,
 ) -> tuple[Unknowns, Unknowns]:
     """One step with momentum, each unknown scaled by its own stiffness (Jacobi-preconditioned Gauss-Newton)."""
-    spots, gain = _spots(swarm, links, frame)
+    spots, gain = _spots(particles, projections, frame)
     level, shift, spread, _ = _moments(sharpened, spots, len(gain))
-    sigma, b = spots.sigma.reshape(links.sigma.shape), swarm.brightness
-    stiff = stiffness(sigma, links.tilt, frame.blur, frame.sharpening)
-    weight = gain**2 * jnp.maximum(links.visible, 0.1)
+    sigma, b = spots.sigma.reshape(projections.sigma.shape), particles.brightness
+    stiff = stiffness(sigma, projections.tilt, frame.blur, frame.sharpening)
+    weight = gain**2 * jnp.maximum(projections.visible, 0.1)
 
-    held = links.hold * (links.anchor - swarm.position) / (b + _DIM)
-    pull = materialise(sum(_dot(shift * gain / sigma, links.slope).swapaxes(0, 1)) + held)
-    move = materialise(_dot(links.compliance, pull) / (b + _DIM))
+    held = projections.hold * (projections.anchor - particles.position) / (b + _DIM)
+    pull = materialise(sum(_dot(shift * gain / sigma, projections.slope).swapaxes(0, 1)) + held)
+    move = materialise(_dot(projections.compliance, pull) / (b + _DIM))
     # Limited by how far the spots move, since depth may be far softer than the other directions.
-    effort = jnp.maximum(_dot(move, pull - links.hold * move / (b + _DIM)), 0)
+    effort = jnp.maximum(_dot(move, pull - projections.hold * move / (b + _DIM)), 0)
     travel = jnp.sqrt(effort / (b + _DIM) / sum(weight * stiff.shift[0]) + 1e-12)
     move *= jnp.minimum(1, _LONGEST_STEP.position / travel)
 
     brighten = _dot(gain, level) / _dot(weight, stiff.level) * 0.8
-    size_prior, glint_prior = misfit / optics.size_spread**2, misfit / optics.glint_spread**2
-    widen = b * _dot(gain, spread[0] + spread[1] - SIZE_DIMMING * level) - size_prior * swarm.size
+    size_prior, flicker_prior = misfit / optics.size_spread**2, misfit / optics.flicker_spread**2
+    widen = b * _dot(gain, spread[0] + spread[1] - SIZE_DIMMING * level) - size_prior * particles.size
     widen /= b**2 * _dot(weight, stiff.size) + size_prior
-    glint = (b * gain * level - glint_prior * swarm.glint) / (b**2 * weight * stiff.level + glint_prior)
+    flicker = (b * gain * level - flicker_prior * particles.flicker) / (b**2 * weight * stiff.level + flicker_prior)
 
-    slip_prior = misfit / optics.slip_spread**2
-    slip = (b * gain * shift / sigma - slip_prior * swarm.slip) / (b**2 * weight * stiff.shift / sigma**2 + slip_prior)
+    disparity_prior = misfit / optics.disparity_spread**2
+    disparity = (b * gain * shift / sigma - disparity_prior * particles.disparity) / (
+        b**2 * weight * stiff.shift / sigma**2 + disparity_prior
+    )
 
-    step = Unknowns(move, brighten, *map(_within, (widen, glint, slip), _LONGEST_STEP[2:]))
-    velocity = materialise(jax.tree.map(lambda v, s: pace.momentum * v + pace.rate * s, velocity, step))
-    moved = jax.tree.map(jnp.add, swarm, velocity)
+    step = Unknowns(move, brighten, *map(_within, (widen, flicker, disparity), _LONGEST_STEP[2:]))
+    velocity = materialise(jax.tree.map(lambda v, s: rule.momentum * v + rule.rate * s, velocity, step))
+    moved = jax.tree.map(jnp.add, particles, velocity)
     bounded = Unknowns(
         jnp.clip(moved.position, frame.box[:, :1] - _OUTSIDE, frame.box[:, 1:] + _OUTSIDE),
         jnp.where(b > 0, jnp.maximum(moved.brightness, _FAINTEST), 0),
         _within(moved.size, _LARGEST.size),
-        _within(moved.glint, _LARGEST.glint),
-        moved.slip,
+        _within(moved.flicker, _LARGEST.flicker),
+        moved.disparity,
     )
     return bounded, velocity._replace(brightness=jnp.where(moved.brightness > _FAINTEST, velocity.brightness, 0))
 
@@ -182,26 +189,25 @@ def _store(tree: Any, i: Array, values: Any) -> Any:
 
 
 def descend(
-    swarm: Unknowns, priors: tuple[Array, Array], chunks: Array, frame: Frame, optics: Optics, pace: Pace, misfit: Array
-) -> Fitted:
-    """Takes `pace.steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
+    particles: Unknowns, priors: Priors, chunks: Array, frame: Frame, optics: Optics, rule: StepRule, misfit: Array
+) -> Descent:
+    """Takes `rule.steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
 
-    `priors` are `Swarm.anchor` and `hold`. `misfit` is the variance of a pixel's error, which weighs the images against
-    those and the priors on size, glint and slip.
+    `misfit` is the variance of a pixel's error, which weighs the images against all priors.
     """
     cameras, rows, columns = frame.signal.shape
 
     def tabulate(function: Callable[[Array], Any]) -> Any:
         shapes = jax.eval_shape(function, 0)
-        empty = jax.tree.map(lambda s: jnp.zeros((len(swarm.brightness), *s.shape), s.dtype), shapes)
+        empty = jax.tree.map(lambda s: jnp.zeros((len(particles.brightness), *s.shape), s.dtype), shapes)
         return lax.fori_loop(0, chunks, lambda i, table: _store(table, i, function(i)), empty)
 
-    links = tabulate(lambda i: _link(_chunk(swarm, i), _chunk(priors, i), frame, optics, misfit))
+    projections = tabulate(lambda i: _project(_chunk(particles, i), _chunk(priors, i), frame, optics, misfit))
 
-    def explain(swarm: Unknowns) -> Array:
+    def explain(particles: Unknowns) -> Array:
         def add(i: Array, canvas: Array) -> Array:
-            some = _chunk(swarm, i)
-            spots, gain = _spots(some, _chunk(links, i), frame)
+            some = _chunk(particles, i)
+            spots, gain = _spots(some, _chunk(projections, i), frame)
             return draw(canvas, spots, (gain * some.brightness).ravel())
 
         return lax.fori_loop(0, chunks, add, jnp.zeros((cameras * rows, columns), jnp.float32)).reshape(
@@ -213,18 +219,20 @@ def descend(
 
         def improve(i: Array, state: tuple[Unknowns, Unknowns]) -> tuple[Unknowns, Unknowns]:
             some, velocity = _chunk(state, i)
-            return _store(state, i, _improve(some, velocity, _chunk(links, i), sharpened, frame, optics, misfit, pace))
+            return _store(
+                state, i, _improve(some, velocity, _chunk(projections, i), sharpened, frame, optics, misfit, rule)
+            )
 
         return lax.fori_loop(0, chunks, improve, state)
 
-    swarm, _ = lax.fori_loop(0, pace.steps, step, (swarm, jax.tree.map(jnp.zeros_like, swarm)))
-    model = explain(swarm)
+    particles, _ = lax.fori_loop(0, rule.steps, step, (particles, jax.tree.map(jnp.zeros_like, particles)))
+    model = explain(particles)
     residual = materialise(residual_of(model, frame))
     images = sharpen(residual, frame), materialise(model - gaussian_blur(model, frame.blur, frame.window // 2 - 1))
 
-    def measure(i: Array) -> tuple[Moments, Array]:
-        spots, _ = _spots(_chunk(swarm, i), _chunk(links, i), frame)
+    def measure(i: Array) -> tuple[SpotMoments, Array]:
+        spots, _ = _spots(_chunk(particles, i), _chunk(projections, i), frame)
         return _moments(images[0], spots, cameras), _moments(images[1], spots, cameras).level
 
     moments, detail = tabulate(measure)
-    return Fitted(swarm, links, moments, detail, model, residual)
+    return Descent(particles, projections, moments, detail, model, residual)

@@ -20,16 +20,16 @@ def survivors(state: State, rig: FitRig, strictness: float) -> np.ndarray:
     others = (np.minimum(state.others, 1) * seen).sum(0) / np.maximum(seen.sum(0), 1)
     # A sparse scene has far more empty places at which noise can pass for a particle.
     clear = np.maximum((4 + 3 * rig.sparseness) * noise, _DIMMEST)
-    return state.swarm.brightness > np.maximum(clear, strictness * np.minimum(1, 1.5 * others))
+    return state.particles.brightness > np.maximum(clear, strictness * np.minimum(1, 1.5 * others))
 
 
-def needed_by_every_camera(state: State, rig: FitRig, glint_spread: float) -> np.ndarray:
+def needed_by_every_camera(state: State, rig: FitRig, flicker_spread: float) -> np.ndarray:
     """(n,) which particles each camera that sees them asks for, clearly and at a like brightness."""
     noise, doubt = rig.brightness_noise[:, None], model_error(state, rig) * state.others
     clear = state.wanted > (2 + rig.sparseness) * noise
-    alike = state.wanted + noise > min(0.4, np.exp(-3.6 * glint_spread)) * state.swarm.brightness
-    significant = state.swarm.brightness * np.sqrt((state.seen / (noise**2 + doubt**2)).mean(0)) > 4
-    return ((clear & alike) | (state.fitted.links.visible < 0.9)).all(0) & (significant | ~state.well_seen)
+    alike = state.wanted + noise > min(0.4, np.exp(-3.6 * flicker_spread)) * state.particles.brightness
+    significant = state.particles.brightness * np.sqrt((state.seen / (noise**2 + doubt**2)).mean(0)) > 4
+    return ((clear & alike) | (state.descent.projections.visible < 0.9)).all(0) & (significant | ~state.well_seen)
 
 
 def uncertainty(state: State, rig: FitRig) -> np.ndarray:
@@ -38,16 +38,20 @@ def uncertainty(state: State, rig: FitRig) -> np.ndarray:
     The pixels' error is carried through the fit of a lone particle, then raised for the neighbours that it overlaps.
     The amount by which the cameras miss one another is added.
     """
-    links, seen = state.fitted.links, state.seen
+    projections, seen = state.descent.projections, state.seen
     views = np.maximum(seen.sum(0), 1)
     others = (state.others * seen).sum(0) / views
-    light = np.minimum(state.swarm.brightness + others, rig.ceiling)
+    light = np.minimum(state.particles.brightness + others, rig.ceiling)
     noise = min(np.mean(rig.noise**2), 2 * state.misfit)
     pixel_variance = noise + (model_error(state, rig) * light) ** 2 / 2
     kept = (state.stiffness.shift / (np.pi / 2 * state.sigma.prod(0))).mean((0, 1))  # what sharpening leaves of a spot
-    crowding = 1 + 1.5 * rig.load / 0.1 * others
-    alone = np.einsum("iin->in", links.compliance) * kept / np.minimum(state.swarm.brightness, 2 * rig.ceiling) ** 2
-    bright = state.well_seen & (state.swarm.brightness > 0.5)
-    slip_variance = (state.swarm.slip[..., bright] ** 2).sum() / max((2 * views[bright] - 3).sum(), 1)
-    slip = slip_variance * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
-    return np.sqrt(1.2 * pixel_variance * crowding * alone + slip).T
+    crowding = 1 + 1.5 * rig.crowding / 0.1 * others
+    alone = (
+        np.einsum("iin->in", projections.compliance)
+        * kept
+        / np.minimum(state.particles.brightness, 2 * rig.ceiling) ** 2
+    )
+    bright = state.well_seen & (state.particles.brightness > 0.5)
+    disparity_variance = (state.particles.disparity[..., bright] ** 2).sum() / max((2 * views[bright] - 3).sum(), 1)
+    disparity = disparity_variance * np.diag(np.linalg.inv(rig.metric.T @ rig.metric))[:, None] / views
+    return np.sqrt(1.2 * pixel_variance * crowding * alone + disparity).T

@@ -33,8 +33,8 @@ def describe(
         independence: `State.independence` before the last prunings.
         survived: the share of the particles that outlasted those.
     """
-    swarm, seen, moments = state.swarm, state.seen, state.fitted.moments
-    views, brightness = np.maximum(seen.sum(0), 1), np.maximum(swarm.brightness, 1e-3)
+    particles, seen, moments = state.particles, state.seen, state.descent.moments
+    views, brightness = np.maximum(seen.sum(0), 1), np.maximum(particles.brightness, 1e-3)
 
     def mean(values: Any) -> np.ndarray:
         return (values * seen).sum(0) / views
@@ -45,8 +45,8 @@ def describe(
     wanted, peak = state.wanted / brightness, np.maximum(state.peak, 1e-3)
     shift = ((moments.shift / state.stiffness.shift / peak) ** 2).sum(0)
     shape = ((moments.spread**2).sum(0) + moments.twist**2) / (state.stiffness.size * peak) ** 2
-    left = abs(state.at_spots(state.fitted.residual))
-    places = (rig.metric @ swarm.position).T
+    left = abs(state.at_spots(state.descent.residual))
+    places = (rig.metric @ particles.position).T
     distance, near = KDTree(places, balanced_tree=False).query(places, [2], workers=-1)
     neighbour = np.r_[brightness, 1][near[:, 0]]
     own = [
@@ -58,14 +58,14 @@ def describe(
         log(mean(shift), 1e-5),
         log(mean(shape), 1e-5),
         log(mean(left), 1e-3),
-        log(mean((swarm.slip**2).sum(0)), 1e-4),
-        log(mean(swarm.glint**2), 1e-3),
-        np.where(seen, swarm.glint, 0).min(0),
-        swarm.size,
+        log(mean((particles.disparity**2).sum(0)), 1e-4),
+        log(mean(particles.flicker**2), 1e-3),
+        np.where(seen, particles.flicker, 0).min(0),
+        particles.size,
         log(np.linalg.norm(sigma, axis=1), 0.01),
         np.log(np.minimum(distance[:, 0], 12) / rig.sigma + 0.3),
         np.log(neighbour / brightness) * (distance[:, 0] < 4 * rig.sigma),
-        mean(state.fitted.links.visible),
+        mean(state.descent.projections.visible),
         np.minimum(views, 5),
         len(seen) - views > 0,
     ]
@@ -77,8 +77,8 @@ def describe(
         log(model_error(state, rig), 0.02),
         log(state.misfit_share, 0.005),
         log(rig.noise.mean(), 0.005),
-        log(rig.load, 0.005),
-        log(len(swarm.brightness) / rig.expected_count, 0.05),
+        log(rig.crowding, 0.005),
+        log(len(particles.brightness) / rig.expected_count, 0.05),
         log(1 - survived, 0.005),
         np.log(rig.sigma),
         np.log(np.linalg.cond(rig.metric)),
@@ -86,7 +86,7 @@ def describe(
         middle,
         middle - low,
         high - middle,
-        *np.log([optics.size_spread, optics.glint_spread, optics.slip_spread]),
+        *np.log([optics.size_spread, optics.flicker_spread, optics.disparity_spread]),
     ]
     return np.column_stack([*own, np.broadcast_to(frame, (len(views), len(frame)))]).astype(np.float32)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from aipr_jax.fit.model import SIZE_DIMMING, Frame, Optics, Swarm, image_terms, volume_terms
+from aipr_jax.fit.model import SIZE_DIMMING, FitParticles, Frame, Optics, image_terms, volume_terms
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 from aipr_jax.geometry.shifts import camera_shifts
@@ -24,20 +24,20 @@ _UNIFORMITY = 20.0  # a camera is taken to be uniform over its image with the we
 
 
 def _sample(state: State) -> np.ndarray:
-    bright = np.flatnonzero(state.well_seen & (state.swarm.brightness > 0.5))
+    bright = np.flatnonzero(state.well_seen & (state.particles.brightness > 0.5))
     return bright[:: len(bright) // _SAMPLE + 1]
 
 
-def learn_optics(state: State, optics: Optics, rig: FitRig) -> tuple[Optics, Swarm]:
-    """One Gauss-Newton step on shapes and gains. Whatever the particles' sizes and glints share moves there too."""
-    which, swarm, links = _sample(state), state.swarm, state.fitted.links
+def learn_optics(state: State, optics: Optics, rig: FitRig) -> tuple[Optics, FitParticles]:
+    """One Gauss-Newton step on shapes and gains. Whatever the particles' sizes and flickers share moves there too."""
+    which, particles, projections = _sample(state), state.particles, state.descent.projections
     if len(which) < _FEWEST:
-        return optics, swarm
-    level, _, spread, twist = (moment[..., which] for moment in state.fitted.moments)
+        return optics, particles
+    level, _, spread, twist = (moment[..., which] for moment in state.descent.moments)
     peak, stiff = state.peak[:, which], jax.tree.map(lambda a: a[..., which], state.stiffness)
-    weight = np.minimum(peak, 2) ** 2 * (links.visible[:, which] > 0.9)
-    on_image = np.stack(image_terms(links.pixel, rig.valid.shape), 1)
-    in_volume = np.stack(volume_terms(swarm.position, rig.box))
+    weight = np.minimum(peak, 2) ** 2 * (projections.visible[:, which] > 0.9)
+    on_image = np.stack(image_terms(projections.pixel, rig.valid.shape), 1)
+    in_volume = np.stack(volume_terms(particles.position, rig.box))
 
     def step(terms: np.ndarray, wanted: np.ndarray, present: np.ndarray, longest: float = _LONGEST_STEP) -> np.ndarray:
         prior, weighted = np.where(np.arange(terms.shape[-2]), _UNIFORMITY, 0), terms[..., which] * weight[:, None]
@@ -46,7 +46,7 @@ def learn_optics(state: State, optics: Optics, rig: FitRig) -> tuple[Optics, Swa
         return found.clip(-longest, longest)
 
     # In the axes of a tilted spot, all changes of shape are about equally stiff; this turns them back to the image's.
-    t, dimming = links.tilt[:, which], SIZE_DIMMING / 2 * level
+    t, dimming = projections.tilt[:, which], SIZE_DIMMING / 2 * level
     squares, scale = spread + t * twist, peak * stiff.size / 2
     wider = (squares - 2 * t * twist + t**2 * squares[::-1] - dimming) / scale
     leaning = 2 * ((1 + t**2) * twist - t * (squares.sum(0) - dimming)) / scale + t * wider.sum(0)
@@ -54,33 +54,35 @@ def learn_optics(state: State, optics: Optics, rig: FitRig) -> tuple[Optics, Swa
     tilt = optics.tilt * state.frame.tilted  # until spots are drawn tilted, their tilt is measured afresh each time
     tilt = tilt + step(in_volume, leaning, tilt, 3 * _LONGEST_STEP)
     dimmed = SIZE_DIMMING / 2 * (widen.sum(0) @ in_volume[:, which])
-    brighten = step(on_image, level / (peak * stiff.level) + swarm.glint[:, which] - dimmed, optics.gain)
+    brighten = step(on_image, level / (peak * stiff.level) + particles.flicker[:, which] - dimmed, optics.gain)
     brighten -= brighten.mean(0)  # what all cameras share is the particles' own brightness
     size = np.linalg.solve(
         in_volume[:, which] @ in_volume[:, which].T + np.diag([0, *[_UNIFORMITY] * (len(in_volume) - 1)]),
-        in_volume[:, which] @ swarm.size[which],
+        in_volume[:, which] @ particles.size[which],
     )
     shared = np.float32(size @ in_volume)
-    glint = swarm.glint - (optics.glint_spread > 0.03) * np.einsum("ctn,ct->cn", on_image, brighten)
+    flicker = particles.flicker - (optics.flicker_spread > 0.03) * np.einsum("ctn,ct->cn", on_image, brighten)
     learned = optics._replace(
         sigma=np.float32(optics.sigma + widen + size), tilt=np.float32(tilt), gain=np.float32(optics.gain + brighten)
     )
-    return learned, swarm._replace(
-        brightness=swarm.brightness * np.exp(-SIZE_DIMMING * shared), size=swarm.size - shared, glint=glint
+    return learned, particles._replace(
+        brightness=particles.brightness * np.exp(-SIZE_DIMMING * shared), size=particles.size - shared, flicker=flicker
     )
 
 
 def learn_shifts(state: State, optics: Optics) -> Optics:
-    """With the shifts of the images that the spots' slips and residuals ask for, if they matter."""
+    """With the shifts of the images that the spots' disparitys and residuals ask for, if they matter."""
     which = _sample(state)
     which = which[:: len(which) // _SHIFT_SAMPLE + 1]
     if len(which) < _FEWEST:
         return optics
     peak, sigma, stiff = state.peak[:, which], state.sigma[..., which], state.stiffness.shift[..., which]
-    asked = (state.fitted.moments.shift[..., which] * sigma / (peak * stiff)).clip(-1, 1)
+    asked = (state.descent.moments.shift[..., which] * sigma / (peak * stiff)).clip(-1, 1)
     weight = np.minimum(peak, 2) ** 2 * stiff / sigma**2 * state.seen[:, which] / max(state.misfit, 1e-6)
-    miss = (state.swarm.slip[..., which] + _SHIFT_BOOST * asked).T + optics.shift
-    shift = camera_shifts(np.asarray(state.fitted.links.slope)[..., which].T.mT, weight.T[..., None] * np.eye(2), miss)
+    miss = (state.particles.disparity[..., which] + _SHIFT_BOOST * asked).T + optics.shift
+    shift = camera_shifts(
+        np.asarray(state.descent.projections.slope)[..., which].T.mT, weight.T[..., None] * np.eye(2), miss
+    )
     return optics._replace(shift=np.float32(shift * (abs(shift).max() > _STILL)))
 
 
@@ -89,7 +91,7 @@ def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
 
     It errs low, since freedom that the images do not demand only shelters ghosts.
     """
-    which, swarm = _sample(state), state.swarm
+    which, particles = _sample(state), state.particles
     if len(which) < _FEWEST:
         return optics
     energy = (state.peak**2 * state.seen)[:, which]
@@ -101,13 +103,15 @@ def learn_spreads(state: State, optics: Optics, rig: FitRig) -> Optics:
         return np.float32(np.clip(0.95 * np.sqrt((values**2).sum() / measured), *limits))
 
     shared = np.sqrt(1 - 1 / len(energy))  # the mean over cameras goes into the brightness
-    slip = swarm.slip[..., which] / np.sqrt(1 - 1.5 / len(energy))  # three of its values go into the position
-    slip_information = energy * (state.stiffness.shift[..., which] / state.sigma[..., which] ** 2)
+    disparity = particles.disparity[..., which] / np.sqrt(
+        1 - 1.5 / len(energy)
+    )  # three of its values go into the position
+    disparity_information = energy * (state.stiffness.shift[..., which] / state.sigma[..., which] ** 2)
     return optics._replace(
-        slip_spread=spread(slip, slip_information, optics.slip_spread, rig.slip_range),
-        size_spread=spread(swarm.size[which], (energy * state.stiffness.size[:, which]).sum(0), optics.size_spread),
-        glint_spread=spread(
-            swarm.glint[:, which] / shared, energy * state.stiffness.level[:, which], optics.glint_spread
+        disparity_spread=spread(disparity, disparity_information, optics.disparity_spread, rig.disparity_range),
+        size_spread=spread(particles.size[which], (energy * state.stiffness.size[:, which]).sum(0), optics.size_spread),
+        flicker_spread=spread(
+            particles.flicker[:, which] / shared, energy * state.stiffness.level[:, which], optics.flicker_spread
         ),
     )
 

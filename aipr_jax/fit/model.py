@@ -2,11 +2,11 @@
 
 It minimises, over all particles i and cameras c,
 
-    Σc ⟨r, (1 − k G) r⟩ + m Σi (size² / s₁² + Σc glint² / s₂² + Σc |slip|² / s₃² + hold |position − anchor|²)
+    Σc ⟨r, (1 − k G) r⟩ + m Σi (size² / s₁² + Σc flicker² / s₂² + Σc |disparity|² / s₃² + hold |position − anchor|²)
 
 where r is a camera's image less the sum of its spots, G a blur and k the sharpening; m is the variance of a pixel's
-error, and s₁ to s₃ are the spreads in `Optics`. A spot peaks at brightness × gain × exp(glint − 0.7 size), has the
-camera's shape at the particle's place, widened by exp(size), and lies `slip` beside the particle's projection.
+error, and s₁ to s₃ are the spreads in `Optics`. A spot peaks at brightness × gain × exp(flicker − 0.7 size), has the
+camera's shape at the particle's place, widened by exp(size), and lies `disparity` beside the particle's projection.
 This is iterative particle reconstruction (Wieneke 2013) with an optical transfer function (Schanz and others 2013),
 but all particles move at once, down the gradient.
 
@@ -39,37 +39,53 @@ class Unknowns(NamedTuple):
     position: Any  # (3, n)
     brightness: Any  # (n,)
     size: Any  # (n,) logarithm of a particle's spot width over the camera's usual one
-    glint: Any  # (cameras, n) logarithm of its brightness in a camera over its own
-    slip: Any  # (2, cameras, n) pixels by which its spots miss where the calibration puts them
+    flicker: Any  # (cameras, n) logarithm of its brightness in a camera over its own
+    disparity: Any  # (2, cameras, n) pixels by which its spots miss where the calibration puts them
 
 
-class Swarm(NamedTuple):
+class Priors(NamedTuple):
+    """What the descent is told of the particles, as in `FitParticles`."""
+
+    anchor: Any
+    hold: Any
+    streak: Any
+
+
+class FitParticles(NamedTuple):
     """Particles along the last axis: their `Unknowns`, and what is known of them beforehand."""
 
     position: np.ndarray
     brightness: np.ndarray
     size: np.ndarray
-    glint: np.ndarray
-    slip: np.ndarray
+    flicker: np.ndarray
+    disparity: np.ndarray
     anchor: np.ndarray  # (3, n) where a particle is expected
     hold: np.ndarray  # (n,) one over the variance of that; 0 if nothing is expected
+    streak: np.ndarray  # (3, n) rms reach of its path during the exposure: that path over √12
     identity: np.ndarray  # (n,) an integer that stays with a particle
 
     @classmethod
-    def plain(cls, position: np.ndarray, brightness: np.ndarray, cameras: int, first_identity: int = 0) -> "Swarm":
+    def plain(
+        cls, position: np.ndarray, brightness: np.ndarray, cameras: int, first_identity: int = 0
+    ) -> "FitParticles":
         """Particles that look alike in every camera, and may lie anywhere."""
         none, identity = np.zeros((2, cameras, len(brightness)), np.float32), np.arange(len(brightness))
-        return cls(position, brightness, none[0, 0], none[0], none, position, none[0, 0], first_identity + identity)
+        priors = Priors(position, none[0, 0], np.zeros_like(position))
+        return cls(position, brightness, none[0, 0], none[0], none, *priors, first_identity + identity)
+
+    @property
+    def priors(self) -> Priors:
+        return Priors(self.anchor, self.hold, self.streak)
 
     @property
     def unknowns(self) -> Unknowns:
         return Unknowns(*self[: len(Unknowns._fields)])
 
-    def take(self, which: Any) -> "Swarm":
-        return Swarm(*(array[..., which] for array in self))
+    def take(self, which: Any) -> "FitParticles":
+        return FitParticles(*(array[..., which] for array in self))
 
-    def joined(self, other: "Swarm") -> "Swarm":
-        return Swarm(*(np.concatenate(pair, -1) for pair in zip(self, other, strict=True)))
+    def joined(self, other: "FitParticles") -> "FitParticles":
+        return FitParticles(*(np.concatenate(pair, -1) for pair in zip(self, other, strict=True)))
 
 
 class Optics(NamedTuple):
@@ -80,8 +96,8 @@ class Optics(NamedTuple):
     gain: Any  # (cameras, IMAGE_TERMS) of `image_terms`, as a logarithm
     shift: Any  # (cameras, 2) pixels by which this frame's images lie off the calibration
     size_spread: Any  # standard deviation of `Unknowns.size`
-    glint_spread: Any  # of `Unknowns.glint`
-    slip_spread: Any  # of `Unknowns.slip`
+    flicker_spread: Any  # of `Unknowns.flicker`
+    disparity_spread: Any  # of `Unknowns.disparity`
 
 
 @jax.tree_util.register_dataclass

@@ -5,15 +5,15 @@ import numpy as np
 from jax import Array
 from scipy.spatial import KDTree
 
-from aipr_jax.fit.model import Frame, Optics, Swarm
+from aipr_jax.fit.model import FitParticles, Frame, Optics
 from aipr_jax.fit.rig import FitRig
-from aipr_jax.fit.search import find_clues, follow
+from aipr_jax.fit.search import find_residual_peaks, follow
 from aipr_jax.geometry.sightlines import CHUNK
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import over_cores
 from aipr_jax.xla import WIDE_VECTORS
 
-_find_clues = jax.jit(find_clues, compiler_options=WIDE_VECTORS)
+_find_residual_peaks = jax.jit(find_residual_peaks, compiler_options=WIDE_VECTORS)
 _follow = jax.jit(follow, static_argnames="segments", compiler_options=WIDE_VECTORS)
 
 _FIRST_BRIGHTNESS = 0.15  # of a new particle's score, as most of them will prove wrong
@@ -30,13 +30,13 @@ def propose(
     per_line: int,
     most: int,
     first_identity: int,
-) -> Swarm:
+) -> FitParticles:
     """Up to `most` dim new particles: the best `per_line` places on the line of sight of each peak in the residual.
 
     Peaks under `seed_level` times the rms on the `lit` pixels are passed over.
     """
-    clues = _find_clues(residual, frame, optics)
-    brightness, peaks = np.asarray(clues.brightness), np.asarray(clues.peaks)
+    residual_peaks = _find_residual_peaks(residual, frame, optics)
+    brightness, peaks = np.asarray(residual_peaks.brightness), np.asarray(residual_peaks.peaks)
     sample = brightness[:, ::3][lit[:, ::3]]
     level = float(np.sqrt((sample**2).sum() / max(len(sample), 1)))
     # Among sparse particles, a peak that noise could make is not worth following. A crowded fit has absorbed the noise.
@@ -51,14 +51,16 @@ def propose(
         chunks += [(chunk[:2], chunk[2], j) for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0)]
 
     def search(chunk: tuple[np.ndarray, np.ndarray, int]) -> np.ndarray:
-        return _best(_follow(*chunk, clues.finer, frame, _UNSEEN_SHARE, rig.segments), per_line, 0.85 * floors.mean())
+        return _best(
+            _follow(*chunk, residual_peaks.finer, frame, _UNSEEN_SHARE, rig.segments), per_line, 0.85 * floors.mean()
+        )
 
     found = np.concatenate([np.zeros((4, 0), np.float32), *over_cores(search, chunks)], 1)
     found = found[:, np.argsort(-found[3])]
     cells = ((rig.metric @ found[:3]) // 1.2).astype(np.int64)
     _, first = np.unique(cells[0] + (cells[1] << 20) + (cells[2] << 40), return_index=True)
     found = found[:, np.sort(first)[:most]]
-    return Swarm.plain(found[:3], _FIRST_BRIGHTNESS * found[3], len(floors), first_identity)
+    return FitParticles.plain(found[:3], _FIRST_BRIGHTNESS * found[3], len(floors), first_identity)
 
 
 def _refined_peaks(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -82,23 +84,23 @@ def _best(followed: tuple[Array, Array, Array], per_line: int, floor: float) -> 
     return np.concatenate(found, 1)
 
 
-def in_memory_order(swarm: Swarm, rig: FitRig) -> Swarm:
+def in_memory_order(particles: FitParticles, rig: FitRig) -> FitParticles:
     """Sorted so that successive particles draw on nearby pixels."""
-    scaled = ((swarm.position - rig.box[:, :1]) / np.ptp(rig.box, axis=1)[:, None]).clip(0, 1)
+    scaled = ((particles.position - rig.box[:, :1]) / np.ptp(rig.box, axis=1)[:, None]).clip(0, 1)
     x, y, z = (scaled * [[63], [63], [15]]).astype(np.uint16)
-    return swarm.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
+    return particles.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
 
 
-def merge(swarm: Swarm, rig: FitRig, misfit_share: float) -> Swarm:
+def merge(particles: FitParticles, rig: FitRig, misfit_share: float) -> FitParticles:
     """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once. The elder stays."""
-    tree = KDTree((rig.metric @ swarm.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
+    tree = KDTree((rig.metric @ particles.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
     pairs = tree.query_pairs(rig.merge_radius(misfit_share), output_type="ndarray")
-    first_pair = np.full(len(swarm.brightness), len(pairs))
+    first_pair = np.full(len(particles.brightness), len(pairs))
     np.minimum.at(first_pair, pairs.ravel(), np.arange(len(pairs)).repeat(2))
     pairs = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)]
-    kept, gone = np.take_along_axis(pairs, swarm.identity[pairs].argsort(1), 1).T
-    merged = Swarm(*(array.copy() for array in swarm))
-    merged.brightness[kept] += swarm.brightness[gone]
-    for array in (merged.position, merged.size, merged.glint, merged.slip):
-        array[..., kept] += swarm.brightness[gone] / merged.brightness[kept] * (array[..., gone] - array[..., kept])
+    kept, gone = np.take_along_axis(pairs, particles.identity[pairs].argsort(1), 1).T
+    merged = FitParticles(*(array.copy() for array in particles))
+    merged.brightness[kept] += particles.brightness[gone]
+    for array in (merged.position, merged.size, merged.flicker, merged.disparity):
+        array[..., kept] += particles.brightness[gone] / merged.brightness[kept] * (array[..., gone] - array[..., kept])
     return merged.take(np.delete(np.arange(len(first_pair)), gone))

@@ -62,17 +62,17 @@ class FitRig:
         return (1.3 - 0.2 * self.sparseness) * self.noise / np.sqrt(np.pi * self.spots.sigma.prod(0))
 
     @property
-    def load(self) -> float:
+    def crowding(self) -> float:
         """The seeding, as the particles per pixel that would be as hard for four cameras and 3-pixel spots."""
         return float(self.spots.ppp.mean() * max(self.sigma / 0.75, 1) ** 2 * 3 / (len(self.valid) - 1))
 
     @property
     def spread_range(self) -> tuple[float, float]:
-        """Of size and glint. Crowded images cannot pay for such freedom."""
-        return 0.015, float(np.interp(self.load, [0.03, 0.06, 0.16, 0.2], [0.5, 0.25, 0.25, 0.015]))
+        """Of size and flicker. Crowded images cannot pay for such freedom."""
+        return 0.015, float(np.interp(self.crowding, [0.03, 0.06, 0.16, 0.2], [0.5, 0.25, 0.25, 0.015]))
 
     @property
-    def slip_range(self) -> tuple[float, float]:
+    def disparity_range(self) -> tuple[float, float]:
         """Pixels. The sparser the particles, the further a spot can be from its place and still be unmistakable."""
         widest = float(np.clip(0.005 / max(self.spots.ppp.mean() * self.sigma**2, 1e-9), 0.02, 0.5))
         return max(0.01, 0.8 * widest * self.sparseness), widest
@@ -93,7 +93,7 @@ class FitRig:
         )
         density /= np.linalg.det(self.metric)
         rare = ((0.004 + 0.07 * min(misfit_share, 0.25)) / (4 / 3 * np.pi * density)) ** (1 / 3)
-        return float(np.clip(rare, 0.8 * self.sigma, max(2.2 * self.sigma, 5 * self.slip_range[0])))
+        return float(np.clip(rare, 0.8 * self.sigma, max(2.2 * self.sigma, 5 * self.disparity_range[0])))
 
     @property
     def fewest_views(self) -> int:
@@ -107,7 +107,7 @@ class FitRig:
             sigma,
             np.zeros_like(sigma[0]),
             *(np.zeros((len(self.valid), count), np.float32) for count in (IMAGE_TERMS, 2)),
-            *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.slip_range)], np.float32),
+            *np.array([*np.clip([0.05, 0.1], *self.spread_range), np.mean(self.disparity_range)], np.float32),
         )
 
 

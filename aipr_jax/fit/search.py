@@ -19,13 +19,13 @@ _TO_CUBIC = np.linalg.inv(np.vander(_NODES, increasing=True)).tolist()
 UNSEEN = -1e4
 
 
-class Clues(NamedTuple):
+class ResidualPeaks(NamedTuple):
     brightness: Array  # canvas: what a lone particle centred on each pixel would need to explain the residual
     peaks: Array  # canvas, true on its local maxima
     finer: Array  # (2, 2, *canvas): `brightness` at half-pixel steps down and along; UNSEEN out of view
 
 
-def find_clues(residual: Array, frame: Frame, optics: Optics) -> Clues:
+def find_residual_peaks(residual: Array, frame: Frame, optics: Optics) -> ResidualPeaks:
     sigma = jnp.exp(optics.sigma[..., 0])
     rows, columns = (side - 2 * frame.window for side in residual.shape[1:])
     pixel = jnp.arange(residual.shape[2]) - frame.window, jnp.arange(residual.shape[1])[:, None] - frame.window
@@ -47,7 +47,7 @@ def find_clues(residual: Array, frame: Frame, optics: Optics) -> Clues:
     lower = halfway(brightness, 1)
     finer = jnp.stack([jnp.stack([values, halfway(values, 2)]) for values in (brightness, lower)])
     seen = frame.visible > 0.5
-    return Clues(brightness, seen & (brightness == dilate(brightness)), jnp.where(seen, finer, UNSEEN))
+    return ResidualPeaks(brightness, seen & (brightness == dilate(brightness)), jnp.where(seen, finer, UNSEEN))
 
 
 def follow(

@@ -10,11 +10,11 @@ from enum import StrEnum
 import numpy as np
 from jax import Array
 
-from aipr_jax.fit.descent import Pace
+from aipr_jax.fit.descent import StepRule
 from aipr_jax.fit.evidence import model_error, needed_by_every_camera, survivors, uncertainty
 from aipr_jax.fit.ghosts import describe
 from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, learn_shifts, learn_spreads
-from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Swarm, volume_terms
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, volume_terms
 from aipr_jax.fit.population import in_memory_order, merge, propose
 from aipr_jax.fit.rig import FitRig, suited_to, window_for
 from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, plan_round
@@ -45,7 +45,7 @@ class Fit:
     frame: Frame
     lit: Array  # the canvas's pixels by which the fit judges itself
     optics: Optics
-    swarm: Swarm
+    particles: FitParticles
     identities: int  # given out so far
     capacity: int  # chunks of particles
     state: State | None = None  # of the last descent
@@ -59,7 +59,7 @@ class Fit:
 @dataclass(frozen=True)
 class FitResult:
     particles: Particles  # world units; all that enough cameras see, outside the requested grid too
-    swarm: Swarm  # the same as the fit holds them, with their identities; for the `start` of another frame
+    fitted: FitParticles  # the same as the fit holds them, with their identities; for the `start` of another frame
     evidence: np.ndarray  # (n, k) for `ghost_chances`
     optics: Optics
     status: Status
@@ -76,28 +76,30 @@ def start(
     frame: Frame,
     lit: Array,
     *,
-    swarm: Swarm | None = None,
+    particles: FitParticles | None = None,
     optics: Optics | None = None,
     limits: Limits | None = None,
 ) -> Fit:
     """From what `take_frame` gives, and from nothing more or from known particles and optics."""
-    none = Swarm.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
-    swarm, optics = swarm or none, optics or rig.first_optics()
+    none = FitParticles.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
+    particles, optics = particles or none, optics or rig.first_optics()
     capacity = 2 ** int(np.ceil(np.log2(max(3.5 * rig.expected_count / CHUNK, 4))))
-    fit = Fit(rig, limits or Limits(), frame, lit, optics, swarm, int(swarm.identity.max(initial=-1)) + 1, capacity)
+    fit = Fit(
+        rig, limits or Limits(), frame, lit, optics, particles, int(particles.identity.max(initial=-1)) + 1, capacity
+    )
     fit = _with_optics(fit, optics)
-    if len(swarm.brightness):
-        return _descend(fit, swarm, POLISH)
-    return fit if rig.load < fit.limits.most_load else replace(step(fit), status=Status.HOPELESS)
+    if len(particles.brightness):
+        return _descend(fit, particles, POLISH)
+    return fit if rig.crowding < fit.limits.most_crowding else replace(step(fit), status=Status.HOPELESS)
 
 
-def _descend(fit: Fit, swarm: Swarm, pace: Pace, misfit: float | None = None) -> Fit:
+def _descend(fit: Fit, particles: FitParticles, rule: StepRule, misfit: float | None = None) -> Fit:
     capacity = fit.capacity
-    while capacity * CHUNK < len(swarm.brightness):
+    while capacity * CHUNK < len(particles.brightness):
         capacity *= 2
     weight = PRIOR_WEIGHT * (misfit or _misfit(fit))
-    state = settle(swarm, fit.frame, fit.optics, fit.lit, pace=pace, misfit=weight, capacity=capacity)
-    return replace(fit, swarm=state.swarm, state=state, capacity=capacity)
+    state = settle(particles, fit.frame, fit.optics, fit.lit, rule=rule, misfit=weight, capacity=capacity)
+    return replace(fit, particles=state.particles, state=state, capacity=capacity)
 
 
 def _misfit(fit: Fit) -> float:
@@ -109,13 +111,13 @@ def _state(fit: Fit) -> State:
     return fit.state
 
 
-def _prune(fit: Fit, keep: np.ndarray, pace: Pace, misfit: float | None = None) -> Fit:
-    return _descend(fit, merge(fit.swarm.take(keep), fit.rig, _state(fit).misfit_share), pace, misfit)
+def _prune(fit: Fit, keep: np.ndarray, rule: StepRule, misfit: float | None = None) -> Fit:
+    return _descend(fit, merge(fit.particles.take(keep), fit.rig, _state(fit).misfit_share), rule, misfit)
 
 
 def _shapes(fit: Fit, optics: Optics) -> tuple[np.ndarray, np.ndarray]:
     """(2, cameras, k) whole widths along columns and rows, and (cameras, k) tilts, at some of the particles."""
-    position = fit.swarm.position[:, :: 1 + len(fit.swarm.brightness) // 500]
+    position = fit.particles.position[:, :: 1 + len(fit.particles.brightness) // 500]
     terms = np.stack(volume_terms(position if position.size else fit.rig.box.mean(1)[:, None], fit.rig.box))
     tilt = (optics.tilt @ terms).clip(-0.9, 0.9)
     return np.exp(optics.sigma @ terms) / np.sqrt(1 - tilt**2), tilt
@@ -136,14 +138,14 @@ def step(fit: Fit) -> Fit:
     """One round."""
     rig, limits, number, misfit = fit.rig, fit.limits, fit.rounds + 1, _misfit(fit)
     plan = plan_round(number, rig, fit.state.misfit_share if fit.state else 1.0, limits)
-    residual = fit.state.fitted.residual if fit.state else fit.frame.signal
+    residual = fit.state.descent.residual if fit.state else fit.frame.signal
     most = int(plan.share * max(rig.expected_count, 1000))
     search = plan.seed_level, plan.per_line, most, fit.identities
     new = propose(residual, fit.frame, fit.optics, rig, np.asarray(fit.lit), *search)
-    fit = _descend(fit, in_memory_order(fit.swarm.joined(new), rig), plan.pace)
+    fit = _descend(fit, in_memory_order(fit.particles.joined(new), rig), plan.rule)
     fit = _prune(fit, survivors(_state(fit), rig, plan.strictness), plan.mend, misfit)
     fit, state = replace(fit, rounds=number, identities=fit.identities + len(new.brightness)), _state(fit)
-    log.debug("round %d: %d particles, residual %.4f", number, len(state.swarm.brightness), state.misfit_share)
+    log.debug("round %d: %d particles, residual %.4f", number, len(state.particles.brightness), state.misfit_share)
     unexplained = model_error(state, rig)
     # A fit that was slow to get here has more ghosts left at the same misfit.
     exact = limits.exact * (5 / 3 if number <= limits.quick_rounds else 1)
@@ -158,19 +160,21 @@ def step(fit: Fit) -> Fit:
 def _learn(fit: Fit) -> Fit:
     state = _state(fit)
     fit, optics = replace(fit, independence=state.independence), learn_shifts(state, fit.optics)
-    if state.independence > np.interp(fit.rig.load, *fit.limits.independent):
-        optics, swarm = learn_optics(state, optics, fit.rig)
-        fit = replace(fit, swarm=swarm, frame=learn_background(fit.frame, state.fitted.model, state.fitted.residual))
+    if state.independence > np.interp(fit.rig.crowding, *fit.limits.independent):
+        optics, particles = learn_optics(state, optics, fit.rig)
+        fit = replace(
+            fit, particles=particles, frame=learn_background(fit.frame, state.descent.model, state.descent.residual)
+        )
     changed = _with_optics(fit, optics)
     # The last residual does not fit a canvas of another size.
-    return changed if changed.frame.window == fit.frame.window else _descend(changed, changed.swarm, POLISH)
+    return changed if changed.frame.window == fit.frame.window else _descend(changed, changed.particles, POLISH)
 
 
 def _take_stock(fit: Fit) -> Fit:
     state, rig, limits = _state(fit), fit.rig, fit.limits
     excess = max(state.misfit - 0.75 * float(np.mean(rig.noise**2)), 0.1 * state.misfit)
     stalled = fit.stalled + 1 if excess >= limits.progress * fit.least_excess else 0
-    done = stalled > (rig.load > limits.busy) or not len(fit.swarm.brightness)
+    done = stalled > (rig.crowding > limits.busy) or not len(fit.particles.brightness)
     return replace(
         fit,
         optics=learn_spreads(state, fit.optics, rig),
@@ -186,13 +190,15 @@ def finished(fit: Fit) -> bool:
 
 def result(fit: Fit) -> FitResult:
     """Prunes what some camera does not ask for. `ghost_chances` says how far each of the rest can be believed."""
-    rig, before = fit.rig, len(fit.swarm.brightness)
+    rig, before = fit.rig, len(fit.particles.brightness)
     if rig.noise.mean() > fit.limits.noisy and model_error(_state(fit), rig) < rig.noise.mean():
         # Sharpening has done its work, and costs precision where noise is the only error.
-        fit = _descend(replace(fit, frame=replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)), fit.swarm, POLISH)
+        fit = _descend(
+            replace(fit, frame=replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)), fit.particles, POLISH
+        )
     for _ in range(_LAST_PRUNINGS * (fit.status != Status.HOPELESS)):
         keep = survivors(_state(fit), rig, STRICTNESS) & needed_by_every_camera(
-            _state(fit), rig, fit.optics.glint_spread
+            _state(fit), rig, fit.optics.flicker_spread
         )
         if keep.all():
             break
@@ -202,14 +208,14 @@ def result(fit: Fit) -> FitResult:
         fit = replace(fit, optics=learn_spreads(_state(fit), fit.optics, rig))
 
     state = _state(fit)
-    swarm, reported = state.swarm, state.seen.sum(0) >= rig.fewest_views
-    sigma, peak = uncertainty(state, rig), swarm.brightness * np.exp(-SIZE_DIMMING * swarm.size)
-    particles = Particles(rig.space.to_world(swarm.position.T), peak, rig.space.voxel_size * sigma)
-    evidence = describe(state, rig, fit.optics, sigma, fit.independence, len(swarm.brightness) / max(before, 1))
+    particles, reported = state.particles, state.seen.sum(0) >= rig.fewest_views
+    sigma, peak = uncertainty(state, rig), particles.brightness * np.exp(-SIZE_DIMMING * particles.size)
+    found = Particles(rig.space.to_world(particles.position.T), peak, rig.space.voxel_size * sigma)
+    evidence = describe(state, rig, fit.optics, sigma, fit.independence, len(particles.brightness) / max(before, 1))
     inner = slice(None), *[slice(fit.frame.window, -fit.frame.window)] * 2
     return FitResult(
-        particles[reported],
-        swarm.take(reported),
+        found[reported],
+        particles.take(reported),
         evidence[reported],
         fit.optics,
         fit.status,
@@ -217,7 +223,7 @@ def result(fit: Fit) -> FitResult:
         model_error(state, rig),
         fit.independence,
         np.median(_shapes(fit, fit.optics)[0], -1).T,
-        *(np.asarray(canvas)[inner] for canvas in (fit.frame.signal, state.fitted.residual)),
+        *(np.asarray(canvas)[inner] for canvas in (fit.frame.signal, state.descent.residual)),
     )
 
 

@@ -15,7 +15,7 @@ WINDOWS = tuple(_ROWS_PER_PASS)
 _STEEPEST = 9.0  # bounds a tilt's exponent, since this far out the profiles are only rounding errors
 
 
-class Spots(NamedTuple):
+class SpotWindows(NamedTuple):
     """Square windows on a canvas: the cameras' images, each with a border of one window, one below the other."""
 
     corner: Array  # (2, n) column and row
@@ -25,7 +25,9 @@ class Spots(NamedTuple):
     tilt: Array | None  # (n,) as in `Optics`; None where all spots are upright
 
 
-def place_spots(pixel: Array, sigma: Array, tilt: Array | None, canvas_shape: tuple[int, ...], window: int) -> Spots:
+def place_spots(
+    pixel: Array, sigma: Array, tilt: Array | None, canvas_shape: tuple[int, ...], window: int
+) -> SpotWindows:
     """From (2, cameras, k) image positions and widths, which include the pixel's own blur, and (cameras, k) tilts."""
     cameras, rows, columns = canvas_shape
     start = jnp.ceil(pixel - window / 2)
@@ -38,22 +40,22 @@ def place_spots(pixel: Array, sigma: Array, tilt: Array | None, canvas_shape: tu
     )
     edges = materialise(erf((first[:, None] + jnp.arange(window + 1.0)[:, None] - 0.5) * scale[:, None]))
     profile = (edges[:, 1:] - edges[:, :-1]) * (sigma[:, None] * (jnp.pi / 2) ** 0.5)
-    return Spots(corner, materialise(profile), first, sigma, None if tilt is None else tilt.ravel())
+    return SpotWindows(corner, materialise(profile), first, sigma, None if tilt is None else tilt.ravel())
 
 
-def _in_sigmas(spots: Spots) -> Array:
+def _in_sigmas(spots: SpotWindows) -> Array:
     """(2, window, n) distances of a window's columns and rows from the spot's centre."""
     steps = jnp.arange(spots.profile.shape[1], dtype=jnp.float32)[:, None]
     return (spots.first[:, None] + steps) / spots.sigma[:, None]
 
 
-def _patches(spots: Spots) -> Array:
+def _patches(spots: SpotWindows) -> Array:
     """(window, window, n) tilted spots of peak 1, by row and column."""
     u, v = materialise(_in_sigmas(spots))
     return spots.profile[1][:, None] * spots.profile[0] * jnp.exp(jnp.minimum(spots.tilt * v[:, None] * u, _STEEPEST))
 
 
-def draw(canvas: Array, spots: Spots, peak: Array) -> Array:
+def draw(canvas: Array, spots: SpotWindows, peak: Array) -> Array:
     """Adds the spots, with (n,) peaks, to a (cameras × rows, columns) canvas."""
     factors: tuple[Array, ...]
     if spots.tilt is None:
@@ -91,7 +93,7 @@ def _draw_in_turn(canvas: Array, corner: Array, factors: tuple[Array, ...]) -> A
     return canvas
 
 
-class Moments(NamedTuple):
+class SpotMoments(NamedTuple):
     """Sums of an image times each spot's derivatives."""
 
     level: Array  # (n,) by its peak
@@ -100,7 +102,7 @@ class Moments(NamedTuple):
     twist: Array  # (n,) by its tilt
 
 
-def read(canvas: Array, spots: Spots) -> Moments:
+def read(canvas: Array, spots: SpotWindows) -> SpotMoments:
     """The moments of a (cameras × rows, columns) canvas under the spots."""
     window, width = spots.profile.shape[1], canvas.shape[1]
     flat, index = canvas.ravel(), materialise(spots.corner[1] * width + spots.corner[0])
@@ -127,6 +129,6 @@ def read(canvas: Array, spots: Spots) -> Moments:
     )
     shift, spread, twist = jnp.stack(powers[:2]), jnp.stack(powers[2:]), moment(leaning, u, 1)
     if spots.tilt is None:
-        return Moments(level, shift, spread, twist)
+        return SpotMoments(level, shift, spread, twist)
     twist = materialise(twist)
-    return Moments(level, shift - spots.tilt * shift[::-1], spread - spots.tilt * twist, twist)
+    return SpotMoments(level, shift - spots.tilt * shift[::-1], spread - spots.tilt * twist, twist)

@@ -1,4 +1,4 @@
-"""Runs the jitted descent on a swarm of any size, and reads the evidence for each particle off its result."""
+"""Runs the jitted descent on any number of particles, and reads the evidence for each particle off its result."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,8 +11,8 @@ from jax import Array
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import erf
 
-from aipr_jax.fit.descent import Fitted, Pace, descend
-from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, Frame, Optics, Stiffness, Swarm, stiffness
+from aipr_jax.fit.descent import Descent, StepRule, descend
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, Stiffness, stiffness
 from aipr_jax.xla import WIDE_VECTORS
 
 _descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
@@ -21,10 +21,10 @@ _GLINT = 5.0  # typical peaks, beyond which a pixel counts no more, so that a fe
 
 @dataclass(frozen=True)
 class State:
-    """A swarm after some steps. Properties are (cameras, n) unless noted."""
+    """Particles after some steps. Properties are (cameras, n) unless noted."""
 
-    swarm: Swarm
-    fitted: Fitted  # per-particle arrays on the host, without spare places; canvases on the device
+    particles: FitParticles
+    descent: Descent  # per-particle arrays on the host, without spare places; canvases on the device
     frame: Frame
     misfit: float  # mean square residual of the lit pixels
     light: float  # mean square signal of the same
@@ -36,20 +36,26 @@ class State:
 
     @cached_property
     def sigma(self) -> np.ndarray:
-        return self.fitted.links.sigma * np.exp(self.swarm.size)
+        return self.descent.projections.sigma * np.exp(self.particles.size)
 
     @cached_property
     def peak(self) -> np.ndarray:
-        swarm = self.swarm
-        return swarm.brightness * self.fitted.links.gain * np.exp(swarm.glint - SIZE_DIMMING * swarm.size)
+        particles = self.particles
+        return (
+            particles.brightness
+            * self.descent.projections.gain
+            * np.exp(particles.flicker - SIZE_DIMMING * particles.size)
+        )
 
     @cached_property
     def stiffness(self) -> Stiffness:
-        return stiffness(self.sigma, self.fitted.links.tilt, float(self.frame.blur), float(self.frame.sharpening))
+        return stiffness(
+            self.sigma, self.descent.projections.tilt, float(self.frame.blur), float(self.frame.sharpening)
+        )
 
     @cached_property
     def seen(self) -> np.ndarray:
-        return np.asarray(self.fitted.links.visible > 0.5)
+        return np.asarray(self.descent.projections.visible > 0.5)
 
     @cached_property
     def well_seen(self) -> np.ndarray:
@@ -59,13 +65,17 @@ class State:
     @cached_property
     def wanted(self) -> np.ndarray:
         """The brightness that each camera alone would give a particle."""
-        return (self.peak + self.fitted.moments.level / self.stiffness.level) / self.fitted.links.gain
+        return (self.peak + self.descent.moments.level / self.stiffness.level) / self.descent.projections.gain
 
     @cached_property
     def pixel(self) -> np.ndarray:
         """(2, cameras, n) the spots' centres."""
-        links, swarm = self.fitted.links, self.swarm
-        return links.pixel + swarm.slip + np.einsum("aicn,in->acn", links.slope, swarm.position - links.origin)
+        projections, particles = self.descent.projections, self.particles
+        return (
+            projections.pixel
+            + particles.disparity
+            + np.einsum("aicn,in->acn", projections.slope, particles.position - projections.origin)
+        )
 
     def at_spots(self, canvas: Array) -> np.ndarray:
         """Its pixels nearest to the spots' centres."""
@@ -77,8 +87,8 @@ class State:
     def others(self) -> np.ndarray:
         """The light of other particles under a spot."""
         u, v = (np.rint(self.pixel) - self.pixel) / self.sigma
-        own = self.peak * np.exp(self.fitted.links.tilt * u * v - (u * u + v * v) / 2)
-        return np.maximum(self.at_spots(self.fitted.model) - own, 0)
+        own = self.peak * np.exp(self.descent.projections.tilt * u * v - (u * u + v * v) / 2)
+        return np.maximum(self.at_spots(self.descent.model) - own, 0)
 
     @cached_property
     def independence(self) -> float:
@@ -86,13 +96,15 @@ class State:
 
         Real particles lie at random, which makes it 1. Ghosts work together to mimic spots, which lowers it.
         """
-        counted = (self.fitted.links.visible > 0.95) & self.well_seen
+        counted = (self.descent.projections.visible > 0.95) & self.well_seen
         energy, blurred = _lone_energies(self.sigma, float(self.frame.blur), self.frame.window)
         apart = self.peak**2 * (energy.prod(0) - blurred.prod(0))
         if self.frame.tilted:
-            tilted, upright = (stiffness(self.sigma, t, float(self.frame.blur), 1) for t in (self.fitted.links.tilt, 0))
+            tilted, upright = (
+                stiffness(self.sigma, t, float(self.frame.blur), 1) for t in (self.descent.projections.tilt, 0)
+            )
             apart *= tilted.level / upright.level
-        together = (self.peak * self.fitted.detail).sum(where=counted, dtype=float)
+        together = (self.peak * self.descent.detail).sum(where=counted, dtype=float)
         return float(apart.sum(where=counted, dtype=float) / together) if together > 0 else 1.0
 
 
@@ -115,10 +127,10 @@ def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
 
 
 def settle(
-    swarm: Swarm, frame: Frame, optics: Optics, lit: Array, *, pace: Pace, misfit: float, capacity: int
+    particles: FitParticles, frame: Frame, optics: Optics, lit: Array, *, rule: StepRule, misfit: float, capacity: int
 ) -> State:
-    """Descends at a `pace`. `capacity` is in chunks; another one compiles anew."""
-    count = len(swarm.brightness)
+    """Descends at a `rule`. `capacity` is in chunks; another one compiles anew."""
+    count = len(particles.brightness)
     chunks = -(-count // CHUNK)
 
     def pack(array: np.ndarray) -> np.ndarray:
@@ -130,8 +142,8 @@ def settle(
     def unpack(array: Any) -> np.ndarray:
         return np.moveaxis(np.asarray(array)[:chunks], 0, -2).reshape(*array.shape[1:-1], chunks * CHUNK)[..., :count]
 
-    packed = jax.tree.map(pack, (swarm.unknowns, (swarm.anchor, swarm.hold)))
-    *per_particle, model, residual = _descend(*packed, chunks, frame, optics, pace, np.float32(misfit))
-    fitted = Fitted(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
-    moved = swarm._replace(**fitted.unknowns._asdict())
-    return State(moved, fitted, frame, *_mean_squares(residual, frame.signal, lit).tolist())
+    packed = jax.tree.map(pack, (particles.unknowns, particles.priors))
+    *per_particle, model, residual = _descend(*packed, chunks, frame, optics, rule, np.float32(misfit))
+    descent = Descent(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
+    moved = particles._replace(**descent.unknowns._asdict())
+    return State(moved, descent, frame, *_mean_squares(residual, frame.signal, lit).tolist())

@@ -10,14 +10,14 @@ import psutil
 from aipr_jax.errors import InputError, naming
 from aipr_jax.geometry.rays import pixels_per_unit, sees
 from aipr_jax.io.figures import check_picture
-from aipr_jax.piv.calibration_plots import draw_views
-from aipr_jax.piv.cleaning import spread_over
-from aipr_jax.piv.pipeline import survey_experiment
-from aipr_jax.piv.reconstructor import set_up
-from aipr_jax.piv.recording import load_experiment
-from aipr_jax.piv.settings import Settings
-from aipr_jax.piv.survey import Survey
-from aipr_jax.piv.synchrony import check_synchrony, spot_reader
+from aipr_jax.piv.experiment.experiment import load_experiment
+from aipr_jax.piv.experiment.synchrony import check_synchrony, spot_reader
+from aipr_jax.piv.rig.calibration_plots import draw_views
+from aipr_jax.piv.runs.reconstruct import survey_experiment
+from aipr_jax.reconstruction.cleaning import spread_over
+from aipr_jax.reconstruction.reconstructor import set_up
+from aipr_jax.reconstruction.settings import Settings
+from aipr_jax.reconstruction.survey import Survey
 
 _PARTICLE_BYTES = 75
 _QUICK = 20.0  # seconds; a quicker first frame is repeated, since much of it was compilation

@@ -11,10 +11,10 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import render_volume
 from aipr_jax.io.atomic import check_writable, replacing
 from aipr_jax.io.guard import refuse_to_replace
-from aipr_jax.piv.plots import draw_slices
-from aipr_jax.piv.reconstructor import prepare
-from aipr_jax.piv.scene_files import write_experiment
-from aipr_jax.piv.settings import Method
+from aipr_jax.piv.experiment.scene_files import write_experiment
+from aipr_jax.piv.results.frame_plots import draw_slices
+from aipr_jax.reconstruction.reconstructor import prepare
+from aipr_jax.reconstruction.settings import Method
 from aipr_jax.synthetic.rigs import make_rig
 from aipr_jax.synthetic.scenes import Conditions, Scene, make_scene
 from aipr_jax.tomo.metrics import match_particles, quality

@@ -3,7 +3,9 @@ import pickle
 
 import pytest
 
-from aipr_jax.piv import pipeline, reconstructor, report
+from aipr_jax.piv.results import report
+from aipr_jax.piv.runs import reconstruct as pipeline
+from aipr_jax.reconstruction import reconstructor
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,8 @@ from PIL import Image
 
 from aipr_jax import load_experiment, match_particles, quality, render_volume
 from aipr_jax.cli import main
-from aipr_jax.piv import demo, recognition
+from aipr_jax.piv import demo
+from aipr_jax.piv.results import recognition
 
 
 def run(experiment, *options, method="sf-mart"):

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose
 
 import aipr_jax
 from aipr_jax.cli import main
-from aipr_jax.piv.model import save_model
+from aipr_jax.learned.model import save_model
 from aipr_jax.synthetic.scenes import photograph
 
 SHIFT = 0.05 * np.array([1, -2, 3])

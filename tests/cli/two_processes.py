@@ -5,7 +5,7 @@ import sys
 import jax
 
 import aipr_jax
-from aipr_jax.piv import report
+from aipr_jax.piv.results import report
 
 if __name__ == "__main__":
     experiment, out, port, process = sys.argv[1:]

@@ -8,8 +8,8 @@ from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.shifts import camera_shifts
 from aipr_jax.imaging.blobs import find_blobs
 from aipr_jax.imaging.levels import measure_noise
-from aipr_jax.piv.finders import FITTED
-from aipr_jax.piv.verdict import believable
+from aipr_jax.reconstruction.finders import FITTED
+from aipr_jax.reconstruction.verdict import believable
 from aipr_jax.synthetic.spots import draw_turned_spots
 from aipr_jax.triangulation.assignment import share_out, winners
 

@@ -23,7 +23,7 @@ from PIL import Image
 from aipr_jax import InputError, list_pages, load_camera, read_image, read_markers, read_particles
 from aipr_jax.io.ledger import read_record
 from aipr_jax.io.weights import read_weights, write_weights
-from aipr_jax.piv.experiment import read_experiment_file
+from aipr_jax.piv.experiment.schema import read_experiment_file
 from aipr_jax.spray.labels import read_labels
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"

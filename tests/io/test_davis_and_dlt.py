@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import aipr_jax
 from aipr_jax import InputError, load_camera, read_camera_file
 from aipr_jax.io.projects import read_project
-from aipr_jax.piv.experiment import read_experiment_file
+from aipr_jax.piv.experiment.schema import read_experiment_file
 from aipr_jax.synthetic.spots import draw_spots
 
 BOX = np.array([[-20.0, 20], [-15, 15], [-5, 5]])

@@ -5,10 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from aipr_jax import InputError, Model, ParticleNet, dice_loss, load_model, predict
+from aipr_jax.learned.aipr_loop import from_cells, to_cells
+from aipr_jax.learned.model import save_model
 from aipr_jax.models import inference
 from aipr_jax.models.convolution import convolve_volumes
-from aipr_jax.piv.loop import from_cells, to_cells
-from aipr_jax.piv.model import save_model
 
 RNG = np.random.default_rng(0)
 

@@ -16,7 +16,7 @@ from aipr_jax.io.ledger import Kind, Ledger
 ON_THREE_DEVICES = """
 import re, sys, threading, pathlib, jax.numpy as jnp
 from aipr_jax.io.ledger import Kind, Ledger
-from aipr_jax.piv.campaign import run_campaign
+from aipr_jax.piv.runs.scheduler import run_campaign
 barrier = threading.Barrier(3, timeout=60)
 def compute(index, item, device):
     barrier.wait()

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from aipr_jax import InputError, load_experiment
 from aipr_jax.imaging.stacking import halves_match
-from aipr_jax.piv.experiment import experiment_text, read_experiment_file
-from aipr_jax.piv.pairing import choose_pairing, find_pairs
+from aipr_jax.piv.experiment.pairing import choose_pairing, find_pairs
+from aipr_jax.piv.experiment.schema import experiment_text, read_experiment_file
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from numpy.testing import assert_array_equal
 from aipr_jax import Grid, InputError, read_field
 from aipr_jax.geometry.vectors import Flag, VectorField
 from aipr_jax.io.vectors import write_field
-from aipr_jax.piv.holes import Holes
-from aipr_jax.piv.pairing import check_evenly_spaced
-from aipr_jax.piv.series import field_file, uneven_pairs, write_series
-from aipr_jax.piv.time_steps import count_steps, has_noise
+from aipr_jax.piv.experiment.pairing import check_evenly_spaced
+from aipr_jax.piv.results.holes import Holes
+from aipr_jax.piv.results.series import field_file, uneven_pairs, write_series
+from aipr_jax.piv.results.time_steps import count_steps, has_noise
 
 Z, Y, X = np.indices((6, 12, 15))
 SHAPES = {

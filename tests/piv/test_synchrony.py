@@ -6,8 +6,8 @@ import pytest
 
 from aipr_jax.errors import OutOfStepError
 from aipr_jax.io.sequences import Timeline, match_frames
-from aipr_jax.piv.experiment import CameraTable
-from aipr_jax.piv.synchrony import SpotReader, check_synchrony
+from aipr_jax.piv.experiment.schema import CameraTable
+from aipr_jax.piv.experiment.synchrony import SpotReader, check_synchrony
 
 FRAMES = 8
 

@@ -16,7 +16,7 @@ from aipr_jax import (
     track_particles,
 )
 from aipr_jax.geometry.vectors import node_points
-from aipr_jax.piv.field_plots import draw_planes
+from aipr_jax.piv.results.field_plots import draw_planes
 from aipr_jax.velocimetry.derived import Moments
 from aipr_jax.velocimetry.fourier import cross_correlate
 from aipr_jax.velocimetry.outliers import median_test

@@ -16,9 +16,9 @@ from aipr_jax.errors import InputError, naming
 from aipr_jax.io.images import list_pages
 from aipr_jax.io.markers import Markers
 from aipr_jax.io.target_points import read_picks, read_target
-from aipr_jax.piv.cameras import rough_cameras
-from aipr_jax.piv.cleaning import spread_over
+from aipr_jax.piv.experiment.cameras import rough_cameras
 from aipr_jax.piv.rig.photographs import Photographs, Sighting
+from aipr_jax.reconstruction.cleaning import spread_over
 
 log = logging.getLogger(__name__)
 

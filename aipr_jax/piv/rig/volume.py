@@ -12,7 +12,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.geometry.epipolar import Spots
 from aipr_jax.geometry.grid import box_lattice
 from aipr_jax.io.camera_files.parts import CameraFile
-from aipr_jax.piv.cleaning import make_cleaner
+from aipr_jax.reconstruction.cleaning import make_cleaner
 
 Shapes = Sequence[tuple[int, ...]]
 _BEYOND = 1.8  # times the surroundings of the markers, within which particles are looked for

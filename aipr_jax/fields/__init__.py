@@ -1,0 +1,1 @@
+"""From tracks to velocity, vorticity and pressure on a grid, and to statistics."""

@@ -1,0 +1,1 @@
+"""The reconstruction networks, their weights, and their training."""

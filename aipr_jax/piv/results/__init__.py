@@ -1,0 +1,1 @@
+"""A result folder: its records, its series of fields, its report and pictures."""

@@ -1,0 +1,1 @@
+"""The commands that work through a recording, and the scheduler that they share."""

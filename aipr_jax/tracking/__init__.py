@@ -1,0 +1,1 @@
+"""From a sequence of frames to particle tracks."""
