@@ -17,7 +17,7 @@ import tifffile
 from scipy.spatial import KDTree
 
 import aipr_jax
-from aipr_jax.cli import commands, main, spray
+from aipr_jax.cli import main, options, spray, training
 from aipr_jax.learned import recipes
 from aipr_jax.piv.experiment.schema import TimingTable, read_experiment_file
 from aipr_jax.spray import demo
@@ -67,7 +67,8 @@ def run_script(monkeypatch, script, *arguments):
 def lab(flowing, tmp_path, monkeypatch):
     """A recording in the current folder, whose path has a space, brackets and an accent."""
     monkeypatch.chdir(shutil.copytree(flowing.parent, tmp_path / "Messung [é] 1"))
-    monkeypatch.setattr(commands, "join_job", lambda: None)  # a job of one process; other tests join two
+    for module in (options, training):
+        monkeypatch.setattr(module, "join_job", lambda: None)  # a job of one process; other tests join two
     for late in Path().glob("cam?/frame_000[34].tif"):
         late.unlink()
 

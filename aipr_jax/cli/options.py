@@ -2,6 +2,7 @@
 
 import re
 
+from aipr_jax.cli.terminal import join_job, keep_compilations
 from aipr_jax.errors import InputError
 
 
@@ -11,3 +12,11 @@ def frame_slice(text: str) -> slice:
     if not (ends := re.fullmatch(r"(\d*):(\d*)", text)):
         raise InputError(f"--frames {text}: expected A:B, such as 0:100")
     return slice(*(int(end) if end else None for end in ends.groups()))
+
+
+def start_run(distributed: bool, overwrite: bool) -> None:
+    if distributed and overwrite:
+        raise InputError("with --overwrite, the processes of a job would erase each other's results: use a new folder")
+    keep_compilations()
+    if distributed:
+        join_job()

@@ -53,3 +53,7 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
     with Progress(*columns, console=console) as progress:
         task = progress.add_task(label, visible=False, note="")
         yield lambda done, total, note="": progress.update(task, completed=done, total=total, note=note, visible=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

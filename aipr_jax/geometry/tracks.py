@@ -22,6 +22,7 @@ class Tracks:
     acceleration: np.ndarray | None = None  # (n, 3); NaN on a track of two frames
     acceleration_sigma: np.ndarray | None = None
     intensity: np.ndarray | None = None  # (n,)
+    measured: np.ndarray | None = None  # (n, 3) the positions before smoothing
 
     def __len__(self) -> int:
         return len(self.track)
