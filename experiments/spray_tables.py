@@ -18,14 +18,14 @@ import numpy as np
 import aipr_jax
 from aipr_jax.io.tables import write_table
 from aipr_jax.spray.data.dataset import Dataset
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 
 NETWORKS = [f"timm/resnet{depth}.tv_in1k" for depth in (34, 50, 101, 152)]
 MOVES = {"rotation": 20.0, "shift": 0.2, "flip": True}
 Rows = Iterator[Sequence[object]]
 
 
-def networks(args: argparse.Namespace, data: Dataset, plain: Recipe) -> Rows:
+def networks(args: argparse.Namespace, data: Dataset, plain: SprayRecipe) -> Rows:
     yield ["network", "accuracy"]
     for i, weights in enumerate(args.weights or NETWORKS):
         try:
@@ -35,7 +35,7 @@ def networks(args: argparse.Namespace, data: Dataset, plain: Recipe) -> Rows:
             yield [weights, str(error)]
 
 
-def compare(args: argparse.Namespace, data: Dataset, recipes: dict[str, Recipe]) -> Rows:
+def compare(args: argparse.Namespace, data: Dataset, recipes: dict[str, SprayRecipe]) -> Rows:
     """The gap is validation loss minus training loss; with Mixup the latter is on blended labels, and so higher."""
     yield ["setting", "test accuracy", "validation accuracy, last 50 epochs", "loss gap, last 50 epochs"]
     for i, (name, recipe) in enumerate(recipes.items()):
@@ -48,18 +48,18 @@ def compare(args: argparse.Namespace, data: Dataset, recipes: dict[str, Recipe])
         yield [name, str(scores.accuracy), f"{accuracy:.1%}", round(float(loss - own), 3)]
 
 
-def augmentations(args: argparse.Namespace, data: Dataset, plain: Recipe) -> Rows:
+def augmentations(args: argparse.Namespace, data: Dataset, plain: SprayRecipe) -> Rows:
     sets = [names for count in range(4) for names in itertools.combinations(MOVES, count)]
     recipes = {" + ".join(names) or "none": replace(plain, **{n: MOVES[n] for n in names}) for names in sets}  # type: ignore[arg-type]
     return compare(args, data, recipes)
 
 
-def mixups(args: argparse.Namespace, data: Dataset, plain: Recipe) -> Rows:
+def mixups(args: argparse.Namespace, data: Dataset, plain: SprayRecipe) -> Rows:
     recipes = {f"alpha {alpha}": replace(plain, mixup=alpha) for alpha in (0, 0.2, 0.4, 0.6)}
     return compare(args, data, recipes | {"alpha 0.2 + augmentation": replace(plain, mixup=0.2, **MOVES)})  # type: ignore[arg-type]
 
 
-def campaign(args: argparse.Namespace, data: Dataset, plain: Recipe) -> Rows:
+def campaign(args: argparse.Namespace, data: Dataset, plain: SprayRecipe) -> Rows:
     if args.data and not args.campaign:
         raise SystemExit("with --data, Table 5 needs --campaign: other labelled images")
     unseen = args.campaign or aipr_jax.write_sprays(

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.shifts import fewest_moved
-from aipr_jax.geometry.sightlines import CHUNK, cross_box, lines_in_grid
+from aipr_jax.geometry.sightlines import LINES_PER_CALL, cross_box, lines_in_grid
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.levels import Levels, spot_mask
 from aipr_jax.imaging.sampling import nearest
@@ -26,7 +26,7 @@ from aipr_jax.parallel import over_cores
 from aipr_jax.xla import materialise
 
 REACH = 8  # pixels searched on either side of a line
-_MOST_SPOTS = 3 * CHUNK
+_MOST_SPOTS = 3 * LINES_PER_CALL
 _LINES = 256  # that are summed at once
 BRIGHT = 0.3  # typical peaks
 _SURE = 2.5  # standard errors
@@ -67,7 +67,7 @@ def _bright(cleaned: Array, noise: Array) -> Array:
 
 def _lines(camera: Camera, spots: np.ndarray, grid: Grid) -> list[np.ndarray]:
     lines = lines_in_grid(camera, spots[:: len(spots) // _MOST_SPOTS + 1], grid)
-    return np.split(lines, lines.shape[-1] // CHUNK, -1)
+    return np.split(lines, lines.shape[-1] // LINES_PER_CALL, -1)
 
 
 def in_voxels(cameras: Sequence[Camera], grid: Grid) -> list[Camera]:

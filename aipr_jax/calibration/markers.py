@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from aipr_jax.calibration.approximation import CLOSE, approximate
-from aipr_jax.calibration.optics import Optics
-from aipr_jax.calibration.physical import leverages, physical_cameras, some_of
+from aipr_jax.calibration.physical_camera import PhysicalCamera
+from aipr_jax.calibration.physical_fit import leverages, physical_cameras, some_of
 from aipr_jax.calibration.polynomial import MarkerFit as MarkerFit
 from aipr_jax.calibration.polynomial import expected_errors, polynomial_fits, shows_curvature
 from aipr_jax.errors import InputError
@@ -77,7 +77,7 @@ def fit_camera(
 
 def _physical_fits(
     points: np.ndarray, pixels: np.ndarray, in_use: np.ndarray, image_shape: tuple[int, ...] | None, rival: MarkerFit
-) -> Iterator[tuple[tuple[Optics, float], float]]:
+) -> Iterator[tuple[tuple[PhysicalCamera, float], float]]:
     """Each model with its held-out error, and the error expected in use."""
     points, pixels, in_use = (own[some_of(len(own), _MOST_MARKERS)] for own in (points, pixels, in_use))
     least = np.inf
@@ -93,12 +93,16 @@ def _physical_fits(
             return  # the polynomial saw nothing that is left for a cylinder to explain
 
 
-def _limit(optics: Optics, points: np.ndarray) -> float:
+def _limit(optics: PhysicalCamera, points: np.ndarray) -> float:
     return max(_BEFORE_CAUSTIC, 1.005 * optics.radii(points).max())
 
 
 def _follow(
-    optics: Optics, points: np.ndarray, volume: np.ndarray | None, within: float, image_shape: tuple[int, ...] | None
+    optics: PhysicalCamera,
+    points: np.ndarray,
+    volume: np.ndarray | None,
+    within: float,
+    image_shape: tuple[int, ...] | None,
 ) -> MarkerFit:
     """The one camera model that follows the optics around the markers and through the volume."""
     corners = np.r_[surroundings(points).T, points if volume is None else volume.T]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.calibration.markers import MarkerFit
-from aipr_jax.calibration.physical import physical_cameras, some_of
+from aipr_jax.calibration.physical_fit import physical_cameras, some_of
 from aipr_jax.geometry.rays import intersect, pixels_per_unit
 
 _MARKERS = 150  # that are looked at. More would only make the target's own small faults look significant
@@ -14,12 +14,14 @@ _ASKEW = 0.03  # a mirror or a machined target is truer than this
 _CLOSE = 1.5  # pixels rms
 
 
-class Stretch(NamedTuple):
+class DepthStretch(NamedTuple):
     factor: float  # by which z would have to grow, against x and y, for a real lens to see the markers so
     evidence: float  # the fall of −2 log likelihood that this brings
 
 
-def depth_stretch(points: np.ndarray, pixels: np.ndarray, image_shape: tuple[int, ...] | None, curved: bool) -> Stretch:
+def depth_stretch(
+    points: np.ndarray, pixels: np.ndarray, image_shape: tuple[int, ...] | None, curved: bool
+) -> DepthStretch:
     """Square pixels tie the scale of z to that of x and y, the more closely the more oblique the view is.
 
     A flat window is always allowed for, and a cylinder if the wall may be `curved`.
@@ -27,7 +29,7 @@ def depth_stretch(points: np.ndarray, pixels: np.ndarray, image_shape: tuple[int
     few = some_of(len(points), _MARKERS)
     searches = (physical_cameras(points[few], pixels[few], image_shape, stretch=free) for free in (False, True))
     (_, plain), (optics, stretched) = (min(islice(own, 2 + curved), key=lambda fit: fit[1]) for own in searches)
-    return Stretch(float(np.exp(optics("log_stretch"))), plain - stretched)
+    return DepthStretch(float(np.exp(optics("log_stretch"))), plain - stretched)
 
 
 def plane_offsets(fit: MarkerFit, points: np.ndarray, pixels: np.ndarray) -> dict[float, float]:

@@ -11,7 +11,7 @@ from cyclopts import App, Parameter
 from aipr_jax.cli.terminal import join_job, keep_compilations, progress_bar
 from aipr_jax.errors import InputError
 from aipr_jax.spray.measure.settings import FOUND, MeasureSettings
-from aipr_jax.spray.training.recipe import PRESETS, Preset, Recipe
+from aipr_jax.spray.training.recipe import PRESETS, Preset, SprayRecipe
 
 app = App(name="spray", help="Sort spray images into your own classes, and measure them.")
 
@@ -57,7 +57,7 @@ class RecipeOptions:
     mask: str | None = None
     background: str | None = None
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> SprayRecipe:
         import jax
 
         given: dict[str, Any] = {k: v for k, v in vars(self).items() if v is not None and k != "preset"}

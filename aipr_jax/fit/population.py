@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from aipr_jax.fit.model import FitParticles, Frame, Optics
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.search import find_residual_peaks, follow
-from aipr_jax.geometry.sightlines import CHUNK
+from aipr_jax.geometry.sightlines import LINES_PER_CALL
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import over_cores
 from aipr_jax.xla import WIDE_VECTORS
@@ -47,8 +47,8 @@ def propose(
     for j, floor in enumerate(floors):
         seeds = _refined_peaks(brightness[j], peaks[j] & (brightness[j] > floor))
         seeds[:2] -= frame.window
-        seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % CHUNK)), constant_values=np.nan)
-        chunks += [(chunk[:2], chunk[2], j) for chunk in np.moveaxis(seeds.reshape(3, -1, CHUNK), 1, 0)]
+        seeds = np.pad(seeds, ((0, 0), (0, -seeds.shape[1] % LINES_PER_CALL)), constant_values=np.nan)
+        chunks += [(chunk[:2], chunk[2], j) for chunk in np.moveaxis(seeds.reshape(3, -1, LINES_PER_CALL), 1, 0)]
 
     def search(chunk: tuple[np.ndarray, np.ndarray, int]) -> np.ndarray:
         return _best(

@@ -12,7 +12,7 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.xla import materialise
 
-CHUNK = 4096  # lines per call, so that any number of them shares one compilation
+LINES_PER_CALL = 4096  # lines per call, so that any number of them shares one compilation
 
 
 class Sightlines(NamedTuple):
@@ -56,10 +56,12 @@ def line_through(camera: Camera, pixels: Array, box: Array) -> tuple[Array, Arra
 def lines_in_grid(camera: Camera, pixels: np.ndarray, grid: Grid) -> np.ndarray:
     """`line_through` for (n, 2) pixels, as (2, 3, n) in voxel indices. NaN lines fill it up to whole chunks."""
     padded = np.pad(
-        pixels.astype(np.float32), ((0, -len(pixels) % CHUNK if len(pixels) else CHUNK), (0, 0)), constant_values=np.nan
+        pixels.astype(np.float32),
+        ((0, -len(pixels) % LINES_PER_CALL if len(pixels) else LINES_PER_CALL), (0, 0)),
+        constant_values=np.nan,
     )
     in_voxels = jax.tree.map(np.float32, camera.in_voxels(grid))
-    chunks = padded.reshape(-1, CHUNK, 2).mT
+    chunks = padded.reshape(-1, LINES_PER_CALL, 2).mT
     return np.concatenate([line_through(in_voxels, chunk, grid.voxel_bounds) for chunk in chunks], -1)
 
 

@@ -58,7 +58,7 @@ class Blobs(NamedTuple):
         return 2 * np.pi * self.height * self.area
 
 
-class View(NamedTuple):
+class ImageBlobs(NamedTuple):
     """One camera's image, as blobs."""
 
     blobs: Blobs
@@ -134,7 +134,7 @@ def find_blobs(
     faintest: float,
     haze: float | None = None,
     local: bool = True,
-) -> View:
+) -> ImageBlobs:
     """The blobs of a (rows, columns) image above its background, on its `valid` pixels.
 
     Args:
@@ -175,7 +175,7 @@ def find_blobs(
     cut = np.maximum(contact, _FOOT * _CLEAR * rough[clear] / top).clip(_CUT, _HIGHEST_CUT)
     centre, spread = _moments(pixels, owner, value[kept] - (cut * top)[owner], cut, smooth.shape[1])
     spread += np.eye(2) * 0.1 * smoothing**2  # a blob of one pixel has no moments
-    return View(Blobs(centre, spread, top, top / rough[clear], contact), smooth, level, pixels, owner)
+    return ImageBlobs(Blobs(centre, spread, top, top / rough[clear], contact), smooth, level, pixels, owner)
 
 
 def _moments(

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from scipy.spatial import KDTree
 
-from aipr_jax.imaging.blobs import Blobs, View, find_blobs
+from aipr_jax.imaging.blobs import Blobs, ImageBlobs, find_blobs
 from aipr_jax.imaging.filters import block_reduce
 from aipr_jax.imaging.levels import Levels
 from aipr_jax.imaging.spot_statistics import SpotStatistics, measure_spots
@@ -56,10 +56,10 @@ def bin_levels(levels: Levels, binning: int) -> Levels:
 
 def frame_blobs(
     above: Array, valid: np.ndarray, levels: Levels, smoothing: float, haze: float | None = None
-) -> list[View]:
+) -> list[ImageBlobs]:
     """Each camera's blobs, in typical peaks, from (cameras, rows, columns) counts above the background."""
 
-    def find(j: int) -> View:
+    def find(j: int) -> ImageBlobs:
         peak = levels.peak[j]
         return find_blobs(np.asarray(above)[j] / peak, valid[j], smoothing, levels.noise[j] / peak, _FAINTEST, haze)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.recorded import Recording, import_extra
+from aipr_jax.io.recording_file import RecordingFile, import_extra
 
 _PLAIN = (0, -2, -3, -4)  # the contents that readim7 reads: counts of 8 or 16 bits, and float32
 _VECTORS = range(1, 7)
@@ -24,7 +24,7 @@ def _from_lvpyio(frame: Any) -> np.ndarray:
     return _as_shown(frame.images[0], frame.scales.i.slope, frame.scales.i.offset, frame.masks[0])
 
 
-def open_im7(path: Path) -> Recording:
+def open_im7(path: Path) -> RecordingFile:
     with path.open("rb") as file:  # the libraries can only load a whole file
         _, _, content, _, columns, rows, planes, frames = struct.unpack("<4h4i", file.read(24))
     if path.suffix.lower() == ".vc7" or content in _VECTORS:
@@ -34,7 +34,7 @@ def open_im7(path: Path) -> Recording:
     if content not in _PLAIN:
         lvpyio = import_extra("lvpyio", "lavision", path, "DaVis images of float64, int32 or colour")
         buffer = functools.cache(lambda: lvpyio.read_buffer(str(path)))
-        return Recording(frames, rows * columns, lambda index: _from_lvpyio(buffer()[index]))
+        return RecordingFile(frames, rows * columns, lambda index: _from_lvpyio(buffer()[index]))
     readim7 = import_extra("readim7", "davis", path)
     load = functools.cache(lambda: readim7.get_Buffer_andAttributeList(str(path)))
 
@@ -44,7 +44,7 @@ def open_im7(path: Path) -> Recording:
         slope, offset = map(float, scale.split()[:2])
         return _as_shown(buffer.array[index], slope, offset, None if buffer.mask is None else buffer.mask[index])
 
-    return Recording(frames, rows * columns, read)
+    return RecordingFile(frames, rows * columns, read)
 
 
 def set_of(path: Path) -> Path:
@@ -55,7 +55,7 @@ def set_of(path: Path) -> Path:
     return described if described.is_file() else path
 
 
-def open_set(path: Path) -> Recording:
+def open_set(path: Path) -> RecordingFile:
     if (path := set_of(path)).suffix.lower() == ".ims":
         raise InputError(f"{path}: a DaVis stream is read through {path.parent}.set, which is missing")
     if not path.with_suffix("").is_dir():
@@ -66,7 +66,7 @@ def open_set(path: Path) -> Recording:
     triggers, lock = lvpyio.read_set(str(path)), threading.Lock()
     load = functools.lru_cache(4)(triggers.__getitem__)
     if not len(triggers):
-        return Recording(0, 0, load)
+        return RecordingFile(0, 0, load)
     first = load(0)
     if first[0].type_id != "ImageFrame" or len(first[0]) != 1:
         raise InputError(f"{path}: this DaVis set holds vectors or volumes, not camera images")
@@ -76,4 +76,4 @@ def open_set(path: Path) -> Recording:
             return _from_lvpyio(load(index // len(first))[index % len(first)])
 
     pixels = max(frame.images[0].size for frame in first.frames)
-    return Recording(len(triggers) * len(first), pixels, read, per_trigger=len(first))
+    return RecordingFile(len(triggers) * len(first), pixels, read, per_trigger=len(first))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.recorded import Recording, import_extra
+from aipr_jax.io.recording_file import RecordingFile, import_extra
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def _rate_and_step(stated: float, times: np.ndarray) -> tuple[float | None, int]
     return float(1 / steps.mean()), 1
 
 
-def open_cine(path: Path) -> Recording:
+def open_cine(path: Path) -> RecordingFile:
     cine = import_extra("pims.cine", "phantom", path).Cine(str(path))
     setup = cine.setup_fields_dict
     if cine.bitmapinfo_dict["bi_compression"] == _PACKED_10_BITS:
@@ -48,4 +48,4 @@ def open_cine(path: Path) -> Recording:
     def read(index: int) -> np.ndarray:
         return np.rot90(np.flip(np.asarray(cine[index]), flips), turns)
 
-    return Recording(len(cine), int(np.prod(cine.frame_shape)), read, bits, *timing)
+    return RecordingFile(len(cine), int(np.prod(cine.frame_shape)), read, bits, *timing)

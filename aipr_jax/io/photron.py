@@ -9,7 +9,7 @@ import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.names import order_frames
-from aipr_jax.io.recorded import Recording
+from aipr_jax.io.recording_file import RecordingFile
 from aipr_jax.io.text import MAX_BYTES
 
 HEADERS = (".cihx", ".cih")
@@ -80,7 +80,7 @@ def exported_rate(image: Path) -> float | None:
     return None
 
 
-def open_mraw(path: Path) -> Recording:
+def open_mraw(path: Path) -> RecordingFile:
     described, data = _beside(path, HEADERS), _beside(path, (".mraw",))
     if data is None:
         raise InputError(f"{path}: this is only a header; its data file {path.stem}.mraw is missing")
@@ -102,4 +102,4 @@ def open_mraw(path: Path) -> Recording:
         return counts.reshape(rows, columns)
 
     bits = min(depth, stored) if header["EffectiveBit Side"].lower() == "lower" else stored
-    return Recording(frames, rows * columns, read, bits, *_rate_and_step(header))
+    return RecordingFile(frames, rows * columns, read, bits, *_rate_and_step(header))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from aipr_jax.errors import InputError
 from aipr_jax.io import davis, phantom, photron, video
-from aipr_jax.io.recorded import Recording
+from aipr_jax.io.recording_file import RecordingFile
 
-_OPENERS: dict[str, Callable[[Path], Recording]] = {
+_OPENERS: dict[str, Callable[[Path], RecordingFile]] = {
     **dict.fromkeys((".im7", ".vc7"), davis.open_im7),
     **dict.fromkeys((".set", ".ims"), davis.open_set),
     **dict.fromkeys((".mraw", *photron.HEADERS), photron.open_mraw),
@@ -21,13 +21,13 @@ def is_recording(path: Path) -> bool:
     return path.suffix.lower() in _OPENERS
 
 
-def open_recording(path: Path) -> Recording:
+def open_recording(path: Path) -> RecordingFile:
     status = path.stat()
     return _open(path.absolute(), status.st_mtime_ns, status.st_size)
 
 
 @functools.lru_cache(16)  # a header can list every frame, and a video is decoded in order
-def _open(path: Path, *_version: int) -> Recording:
+def _open(path: Path, *_version: int) -> RecordingFile:
     recording = _OPENERS[path.suffix.lower()](path)
     if recording.frames < 1:
         raise InputError(f"{path}: the recording holds no frames")

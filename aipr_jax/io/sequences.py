@@ -87,7 +87,7 @@ def _pages(named: Mapping[Path, FrameName], pages_used: slice) -> dict[FrameKey,
     }
 
 
-class Timeline(NamedTuple):
+class FrameNumbering(NamedTuple):
     ticks: list[int]  # per frame, its instant: its place if none were missing or left out
     in_twos: bool  # whether every number has two frames, as with 1a and 1b, or two pages a file
     by_number: tuple[int, ...] = ()  # per camera, the offset that would match numbers where places were matched
@@ -107,7 +107,7 @@ def _ticks(keys: Sequence[FrameKey]) -> tuple[list[int], int]:
 
 def match_frames(
     cameras: Sequence[dict[FrameKey, Page]], offsets: Sequence[Offsets | None] = ()
-) -> tuple[list[tuple[Page, ...]], Timeline]:
+) -> tuple[list[tuple[Page, ...]], FrameNumbering]:
     """Each instant's pages, one per camera, in order of time. Cameras are counted from their first frames.
 
     If any camera has `offsets`, the instants that some camera lacks are left out. Otherwise that is an error.
@@ -137,7 +137,7 @@ def match_frames(
         log.warning("the frame numbers jump from %s; results are numbered by place", jumps)
     pages = [tuple(frames[own[t]] for frames, own in zip(cameras, shown, strict=True)) for t in instants]
     in_twos = len(parts) == 2 or {exposure for _, exposure in parts} == {"a", "b"}
-    return pages, Timeline(instants, in_twos, tuple(by_number))
+    return pages, FrameNumbering(instants, in_twos, tuple(by_number))
 
 
 def _shifted(frames: Mapping[int, FrameKey], offsets: Offsets) -> dict[int, FrameKey]:

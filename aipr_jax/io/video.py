@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aipr_jax.errors import InputError
-from aipr_jax.io.recorded import Recording, import_extra
+from aipr_jax.io.recording_file import RecordingFile, import_extra
 
 CONTAINERS = {".avi": "avi", ".mp4": "mov", ".mov": "mov"}
 _KEPT_PIXELS, _KEPT_FRAMES = 2**26, (16, 128)  # of the frames last decoded; fewest and most
@@ -72,6 +72,6 @@ class _Reader:
         raise InputError(f"{self.path}: the video is damaged: frame {index} of {self.frames} does not decode")
 
 
-def open_video(path: Path) -> Recording:
+def open_video(path: Path) -> RecordingFile:
     reader = _Reader(path)
-    return Recording(reader.frames, reader.pixels, reader.read, reader.bits)  # its rate is only that of playback
+    return RecordingFile(reader.frames, reader.pixels, reader.read, reader.bits)  # its rate is only that of playback

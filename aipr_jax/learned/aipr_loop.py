@@ -15,7 +15,7 @@ from aipr_jax.imaging.filters import convolve, gaussian_blur
 from aipr_jax.models.inference import run_network
 from aipr_jax.models.particle_net import ParticleNet, Variables
 from aipr_jax.tomo.mart import finish, mart_iteration, mlos, rays_of
-from aipr_jax.tomo.projector import Projector, Sweep, View
+from aipr_jax.tomo.projector import CameraRays, Projector, Sweep
 from aipr_jax.tomo.sweep import from_slab, integrate, spread, to_slab
 from aipr_jax.xla import wide_jit
 
@@ -47,7 +47,7 @@ def _residual_back_projection(estimate: Array, rays: Array, sweep: Sweep) -> Arr
     """(z, y, x) sum over a sweep's cameras of the sharpened light that `estimate`, at its best gain, leaves."""
     slab = to_slab(estimate, sweep.layout)
 
-    def add(total: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
+    def add(total: Array, camera: tuple[Array, CameraRays]) -> tuple[Array, None]:
         values, view = camera
         measured = values * view.area * view.share
         predicted = jnp.where(

@@ -8,7 +8,7 @@ import numpy as np
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.synthetic.rigs import CROSS, View, make_rig
+from aipr_jax.synthetic.rigs import CROSS, ViewAngles, make_rig
 from aipr_jax.synthetic.scenes import LAB, Conditions
 
 FIELD = Grid.centred((128, 256, 256))  # the paper's training volume
@@ -40,7 +40,7 @@ def paper_recipe(conditions: Conditions = Conditions(ppp=0.2), grid: Grid = FIEL
     return Recipe(draw, {"name": "paper", **ranges, "dimmest": conditions.dimmest, "shape": grid.shape})
 
 
-def _random_views(count: int, rng: np.random.Generator) -> list[View]:
+def _random_views(count: int, rng: np.random.Generator) -> list[ViewAngles]:
     if count == 4 and rng.random() < 0.12:
         return [(tilt + rng.uniform(-3, 3), azimuth) for tilt, azimuth in ((31, 0), (11, 0), (11, 180), (31, 180))]
     turn = rng.choice([0, 0, 45, rng.uniform(0, 90)])

@@ -57,16 +57,16 @@ def _both_ways(matrix: Sequence[Sequence[float]]) -> np.ndarray:
 
 
 def rod_weights(kernel: Array) -> Array:
-    """A (3, 3, 3, in, out) kernel as the (36, out, 3 × in) matrices of `convolve_rod`."""
+    """A (3, 3, 3, in, out) kernel as the (36, out, 3 × in) matrices of `convolve_strip`."""
     return (_both_ways(_KERNEL) @ kernel.reshape(9, -1)).reshape(36, -1, kernel.shape[-1]).mT
 
 
-def convolve_rod(rod: Array, weights: Array) -> Array:
+def convolve_strip(strip: Array, weights: Array) -> Array:
     """(6, 6, in, n + 2) voxels along z, y, channels and x, to the (4, 4, out, n) results within them.
 
     For inference on a CPU: F(4, 3) along z and y, as three matrix products that stay in a core's cache.
     """
-    length = rod.shape[-1] - 2
-    mixed = (_both_ways(_INPUT) @ rod.reshape(36, -1)).reshape(36, -1, length + 2)
+    length = strip.shape[-1] - 2
+    mixed = (_both_ways(_INPUT) @ strip.reshape(36, -1)).reshape(36, -1, length + 2)
     taps = jnp.stack([mixed[..., i : i + length] for i in range(3)], 1).reshape(36, -1, length)
     return (_both_ways(_OUTPUT) @ (weights @ taps).reshape(36, -1)).reshape(STEP, STEP, -1, length)

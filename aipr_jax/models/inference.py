@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from aipr_jax.models.convolution import STEP, convolve_rod, rod_weights
+from aipr_jax.models.convolution import STEP, convolve_strip, rod_weights
 from aipr_jax.models.particle_net import Variables, folded_layers
 from aipr_jax.parallel import from_tiles
 from aipr_jax.xla import materialise, wide_jit
@@ -37,7 +37,7 @@ def _layers_at_once(layers: Layers, block: Array, first: Array, shape: Sequence[
 
 
 def _layers_in_rods(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
-    """The same, for a CPU. A rod's results replace its inputs, of which no later rod reads any."""
+    """The same, for a CPU. A strip's results replace its inputs, of which no later strip reads any."""
     sides = block[:, :, 0].shape
     values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0)] * 2)
     for lag, layer in enumerate(layers, 1):
@@ -51,22 +51,22 @@ def _sweep(
 ) -> Array:
     """One layer on (z, y, channels, x) values, whose first `counts` results are wanted."""
     (inputs, outputs), weights = kernel.shape[-2:], materialise(rod_weights(kernel))
-    # Only the rods that reach into the volume, or into the layer of zeros around it.
+    # Only the strips that reach into the volume, or into the layer of zeros around it.
     low = jnp.maximum(-1 - first[:2], 0)
-    rods = -((low - jnp.minimum(jnp.array(counts[:2]), jnp.array(shape[:2]) + 1 - first[:2])) // STEP)
+    strips = -((low - jnp.minimum(jnp.array(counts[:2]), jnp.array(shape[:2]) + 1 - first[:2])) // STEP)
 
     def convolve(i: Array, target: Array) -> Array:
-        at = (low[0] + STEP * (i // rods[1]), low[1] + STEP * (i % rods[1]), 0, 0)
+        at = (low[0] + STEP * (i // strips[1]), low[1] + STEP * (i % strips[1]), 0, 0)
         size = (STEP + 2, STEP + 2, inputs, counts[2] + 2)
-        rod = lax.dynamic_slice(target if inputs == outputs else source, at, size, allow_negative_indices=False)
-        result = convolve_rod(rod, weights) + bias[..., None]
+        strip = lax.dynamic_slice(target if inputs == outputs else source, at, size, allow_negative_indices=False)
+        result = convolve_strip(strip, weights) + bias[..., None]
         if not is_last:
             real = _inside([first[0] + at[0], first[1] + at[1], first[2]], (STEP, STEP, counts[2]), shape)
             result = jnp.where(real & (result > 0), result, 0)
         return lax.dynamic_update_slice(target, result, at, allow_negative_indices=False)
 
     target = source if inputs == outputs else jnp.zeros((*source.shape[:2], outputs, counts[2]), jnp.float32)
-    return lax.fori_loop(0, rods.prod(), convolve, target)
+    return lax.fori_loop(0, strips.prod(), convolve, target)
 
 
 @wide_jit("sides", "finish")

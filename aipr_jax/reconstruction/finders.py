@@ -18,7 +18,7 @@ from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.geometry.rays import pixels_per_voxel
-from aipr_jax.imaging.blobs import View
+from aipr_jax.imaging.blobs import ImageBlobs
 from aipr_jax.imaging.seeding import APART, CERTAIN, bin_images, bin_levels, bin_mask, frame_blobs
 from aipr_jax.imaging.spot_statistics import measure_spots
 from aipr_jax.io.weights import read_weights
@@ -144,7 +144,7 @@ def blob_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> tuple[Rig
     return Rig([camera.in_voxels(space) for camera in cameras], box, region, shadows), space
 
 
-def views_of(frame: CleanFrame, rig: Rig, survey: Survey) -> list[View] | None:
+def views_of(frame: CleanFrame, rig: Rig, survey: Survey) -> list[ImageBlobs] | None:
     """None if some camera shows next to nothing."""
     views = frame_blobs(frame.above, rig.valid, frame.levels, survey.seeding.smoothing, survey.seeding.haze)
     return views if min(len(view.blobs.height) for view in views) > 1 else None

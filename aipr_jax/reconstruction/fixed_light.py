@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from aipr_jax.calibration.resting import at_rest
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.imaging.blobs import Blobs, View, find_blobs
+from aipr_jax.imaging.blobs import Blobs, ImageBlobs, find_blobs
 from aipr_jax.imaging.filters import dilate, gaussian_blur
 from aipr_jax.imaging.levels import Levels, remove_background
 from aipr_jax.synthetic.spots import draw_spots
@@ -60,7 +60,7 @@ def _least_height(heights: np.ndarray, by_chance: np.ndarray) -> float:
     return float(clear.min(initial=np.inf))
 
 
-def _beyond_chance(blobs: Blobs, among: np.ndarray, decoys: View) -> np.ndarray:
+def _beyond_chance(blobs: Blobs, among: np.ndarray, decoys: ImageBlobs) -> np.ndarray:
     """(n,) which of those `among` the blobs outshine the decoys: those of the whole image, or those nearby."""
     usual = np.sqrt(uniform_filter(decoys.smooth**2, 2 * _SCATTER).clip(0)) + decoys.noise
 
@@ -122,7 +122,7 @@ def find_fixed_light(
     # In a few frames, particles that move towards one camera hardly leave their place in its image.
     passing = np.maximum(wide, close * (_FEW_FRAMES[1] if seen < _FEW_FRAMES[0] else 0))
 
-    def views(images: Array) -> list[View]:
+    def views(images: Array) -> list[ImageBlobs]:
         each = zip(images, valid, levels.noise / levels.peak, strict=True)
         return [
             find_blobs(image, mask, _SMOOTHING, noise * _QUARTILE_NOISE / seen**0.35, _FAINTEST, local=False)

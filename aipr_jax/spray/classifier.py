@@ -15,7 +15,7 @@ from jax import Array
 from aipr_jax.errors import InputError, naming
 from aipr_jax.models.resnet import ResNet, Variables, multiplying_type
 from aipr_jax.parallel import cores, in_threads
-from aipr_jax.spray.data.frames import Correction, Crop, read_correction, share_of_white, square
+from aipr_jax.spray.data.frames import Crop, ImageCorrection, read_correction, share_of_white, square
 from aipr_jax.xla import WIDE_VECTORS
 
 
@@ -49,7 +49,7 @@ class Classifier:
     seen: np.ndarray  # thumbnails of the training images, by which `evaluate` knows them again
     training: dict[str, Any]  # the recipe, and the names of the training recordings
     crop: Crop | None = None
-    correction: Correction = field(default_factory=Correction)
+    correction: ImageCorrection = field(default_factory=ImageCorrection)
 
     def __repr__(self) -> str:
         return f"Classifier(classes={self.classes}, size={self.size})"

@@ -15,7 +15,7 @@ from aipr_jax.spray.outputs import Outputs
 from aipr_jax.spray.predict import explain
 from aipr_jax.spray.scoring.scores import Scores
 from aipr_jax.spray.timeline import Timeline
-from aipr_jax.spray.training.recipe import PRESETS, Recipe
+from aipr_jax.spray.training.recipe import PRESETS, SprayRecipe
 from aipr_jax.spray.training.train import train_classifier
 from aipr_jax.synthetic.sprays import REGIMES, make_injection
 
@@ -50,7 +50,7 @@ def _released_files(table: Path) -> list[Path]:
 def run_spray_demo(
     out: Path | str,
     data: Path | None = None,
-    recipe: Recipe = PRESETS["features"],
+    recipe: SprayRecipe = PRESETS["features"],
     on_progress: Progress = quiet,
 ) -> tuple[Scores, list[Timeline]]:
     """Trains on synthetic sprays and sorts a new recording; or trains on `data`, and sorts and explains that."""

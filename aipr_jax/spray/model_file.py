@@ -9,7 +9,7 @@ from aipr_jax.errors import InputError, check_version
 from aipr_jax.io.weights import MODEL_FILE, read_weights, write_weights
 from aipr_jax.models.resnet import ResNet
 from aipr_jax.spray.classifier import Classifier, Head, Places
-from aipr_jax.spray.data.frames import Correction, Crop
+from aipr_jax.spray.data.frames import Crop, ImageCorrection
 
 _METHOD = "spray"
 _VERSION = 2  # 1 has no crop, correction or known examples
@@ -44,6 +44,6 @@ def load_classifier(path: Path | str) -> Classifier:
         head=Head(places and Places(**places), **tree["head"]),
         seen=tree["seen"],
         crop=crop and Crop(*crop),
-        correction=Correction(**tree.get("correction", {})),
+        correction=ImageCorrection(**tree.get("correction", {})),
         **description,
     )

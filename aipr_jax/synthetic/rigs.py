@@ -8,13 +8,13 @@ from scipy.spatial.transform import Rotation
 from aipr_jax.geometry.camera import Camera, parallel_camera, pinhole_camera
 from aipr_jax.geometry.grid import Grid
 
-View = tuple[float, float]  # degrees: tilt from the z axis, and the azimuth of that tilt
-CROSS: tuple[View, ...] = ((30, 0), (30, 90), (30, 180), (30, 270))
+ViewAngles = tuple[float, float]  # degrees: tilt from the z axis, and the azimuth of that tilt
+CROSS: tuple[ViewAngles, ...] = ((30, 0), (30, 90), (30, 180), (30, 270))
 _FRAME = 6  # pixels around the volume's outline
 
 
 def make_rig(
-    grid: Grid, views: Sequence[View] = CROSS, distance: float | None = None
+    grid: Grid, views: Sequence[ViewAngles] = CROSS, distance: float | None = None
 ) -> tuple[list[Camera], tuple[int, int]]:
     """Upright cameras at one pixel per voxel, and the (rows, columns) of images that hold the whole grid.
 

@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from aipr_jax.imaging.filters import convolve
 from aipr_jax.imaging.sampling import bicubic
 from aipr_jax.tomo.projection import match_voxels
-from aipr_jax.tomo.projector import Projector, Sweep, View
-from aipr_jax.tomo.sweep import Layout, from_slab, integrate, smooth_planes, spread, to_slab
+from aipr_jax.tomo.projector import CameraRays, Projector, Sweep
+from aipr_jax.tomo.sweep import SweepShapes, from_slab, integrate, smooth_planes, spread, to_slab
 
 # Cancels the blur of going from pixels to rays to voxels, which would otherwise cost 0.02 of Q.
 _UNDO_INTERPOLATION = (-0.1, 1.2, -0.1)
@@ -39,7 +39,10 @@ def rays_of(images: Array, projector: Projector) -> Rays:
 
 
 def _multiply(
-    slab: Array, rays: Rays, projector: Projector, factor: Callable[[Array, Array, View, Layout], tuple[Array, Array]]
+    slab: Array,
+    rays: Rays,
+    projector: Projector,
+    factor: Callable[[Array, Array, CameraRays, SweepShapes], tuple[Array, Array]],
 ) -> Array:
     """Camera by camera, multiplies the slab by the back-projection of `factor(slab, rays, view, layout)`.
 
@@ -47,7 +50,7 @@ def _multiply(
     """
 
     def through(slab: Array, sweep: Sweep, values: Array) -> Array:
-        def update(slab: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
+        def update(slab: Array, camera: tuple[Array, CameraRays]) -> tuple[Array, None]:
             values, view = camera
             seen, unseen = factor(slab, values, view, sweep.layout)
             factors = spread(jnp.where(view.usable, seen, unseen), view.to_rays, sweep.layout)
@@ -68,7 +71,7 @@ def _multiply(
 def line_of_sight_product(start: Array, rays: Rays, projector: Projector, power: float) -> Array:
     """The slab `start` times every camera's ray values to the `power`; an unseen ray gives its camera's mean."""
 
-    def factor(_slab: Array, values: Array, view: View, _layout: Layout) -> tuple[Array, Array]:
+    def factor(_slab: Array, values: Array, view: CameraRays, _layout: SweepShapes) -> tuple[Array, Array]:
         values = values**power
         return values, values.sum() / jnp.maximum(view.usable.sum(), 1)
 
@@ -78,7 +81,7 @@ def line_of_sight_product(start: Array, rays: Rays, projector: Projector, power:
 def mart_iteration(slab: Array, rays: Rays, projector: Projector, relaxation: float = 1.0) -> Array:
     """One multiplicative correction of a slab by every camera in turn."""
 
-    def factor(slab: Array, values: Array, view: View, layout: Layout) -> tuple[Array, Array]:
+    def factor(slab: Array, values: Array, view: CameraRays, layout: SweepShapes) -> tuple[Array, Array]:
         measured = values * view.area * view.share
         predicted = jnp.where(view.usable, integrate(view.unhidden(slab, layout), view.to_voxels, layout), 0)
         # Unseen rays follow the overall ratio, or a camera's gain would tilt the balance of seen and unseen voxels.

@@ -25,7 +25,7 @@ def quality(volume: Array, truth: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Matches:
+class ParticleScore:
     true_index: np.ndarray  # (m,)
     found_index: np.ndarray  # (m,)
     found: float  # share of the true particles that are matched
@@ -33,7 +33,7 @@ class Matches:
     error: float  # mean distance of the matches
 
 
-def match_particles(found: np.ndarray, true: np.ndarray, radius: float) -> Matches:
+def match_particles(found: np.ndarray, true: np.ndarray, radius: float) -> ParticleScore:
     """Pairs (n, 3) points one to one within `radius`, nearest first. A second report of a particle is a ghost."""
     pairs = np.sort(KDTree(true).sparse_distance_matrix(KDTree(found), radius, output_type="ndarray"), order="v")
     partner: dict[int, int] = {}
@@ -44,7 +44,7 @@ def match_particles(found: np.ndarray, true: np.ndarray, radius: float) -> Match
             taken.add(j)
     true_index, found_index = np.array(list(partner.items()), int).reshape(-1, 2).T
     distance = np.linalg.norm(true[true_index] - found[found_index], axis=1)
-    return Matches(
+    return ParticleScore(
         true_index,
         found_index,
         found=len(partner) / max(len(true), 1),

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import bilinear
-from aipr_jax.tomo.projector import Projector, Sweep, View
+from aipr_jax.tomo.projector import CameraRays, Projector, Sweep
 from aipr_jax.tomo.sweep import from_slab, integrate, spread, to_slab
 
 
@@ -32,7 +32,7 @@ def project(volume: Array, projector: Projector) -> Array:
 def _project_sweep(volume: Array, sweep: Sweep, blank: Array) -> Array:
     slab = to_slab(volume, sweep.layout)
 
-    def draw(view: View) -> Array:
+    def draw(view: CameraRays) -> Array:
         splat = jax.linear_transpose(lambda image: bilinear(image, *view.pixels), blank)
         return splat(integrate(view.unhidden(slab, sweep.layout), view.to_voxels, sweep.layout))[0]
 
@@ -48,7 +48,7 @@ def back_project(images: Array, projector: Projector) -> Array:
 
 
 def _back_project_sweep(images: Array, sweep: Sweep) -> Array:
-    def add(slab: Array, camera: tuple[Array, View]) -> tuple[Array, None]:
+    def add(slab: Array, camera: tuple[Array, CameraRays]) -> tuple[Array, None]:
         image, view = camera
         return slab + view.unhidden(
             spread(bilinear(image, *view.pixels), view.to_rays, sweep.layout), sweep.layout

@@ -17,14 +17,14 @@ from aipr_jax.geometry.grid import Grid, box_lattice, check_indices
 from aipr_jax.geometry.rays import across, depth_axes, intersect, pixels_per_unit
 from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.imaging.sampling import bilinear
-from aipr_jax.tomo.sweep import BORDER, TERMS, Layout, from_slab, powers, spread, to_slab
+from aipr_jax.tomo.sweep import BORDER, TERMS, SweepShapes, from_slab, powers, spread, to_slab
 from aipr_jax.xla import materialise
 
 _TILES = (64, 32, 16, 4, 1)
 _LOW_DEGREE = np.array([sum(p) < TERMS for p in itertools.product(range(TERMS), repeat=3)])
 
 
-class View(NamedTuple):
+class CameraRays(NamedTuple):
     """One camera's rays; in a `Sweep` each array has a leading camera axis."""
 
     to_rays: Array  # (2, TERMS, TERMS, TERMS) polynomial from slab indices to ray (column, row)
@@ -36,7 +36,7 @@ class View(NamedTuple):
     # With solids: 1 if the camera looks towards higher planes, else −1; and that times the plane where each ray ends.
     ends: tuple[Array, Array] | None = None
 
-    def unhidden(self, slab: Array, layout: Layout, hidden: Array | float = 0.0) -> Array:
+    def unhidden(self, slab: Array, layout: SweepShapes, hidden: Array | float = 0.0) -> Array:
         """A slab with `hidden` in place of the voxels that a solid hides from this camera."""
         if self.ends is None:
             return slab
@@ -50,9 +50,9 @@ class View(NamedTuple):
 class Sweep:
     """The cameras that look along one axis."""
 
-    views: View
+    views: CameraRays
     cameras: tuple[int, ...] = field(metadata={"static": True})
-    layout: Layout = field(metadata={"static": True})
+    layout: SweepShapes = field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -127,7 +127,7 @@ def _plan_sweep(
     # Room for ordinary tilts whether needed or not, so that shapes do not follow the calibration.
     span = np.maximum(np.ptp(crossings, axis=1).max(0), np.array([columns, rows]) + 0.65 * planes + 4) + 6
     ray_columns, ray_rows = (int(-(-side // step) * step) for side, step in zip(span, (_TILES[0], 16), strict=True))
-    layout = Layout(axis, (planes, rows, columns), (ray_rows, ray_columns), _TILES[0])
+    layout = SweepShapes(axis, (planes, rows, columns), (ray_rows, ray_columns), _TILES[0])
     firsts = [np.floor(crossing.min(0)) - 2 for crossing in crossings]
     rays = [crossing - first for crossing, first in zip(crossings, firsts, strict=True)]
     in_slab, plane = points[:, across(axis)] + (0, BORDER), points[:, axis]
@@ -149,7 +149,7 @@ def _plan_sweep(
         )
         to_rays = _fit_map(plane, in_slab, slab_counts, ray)
         share = _share_inside(inverse, layout, lit[across(axis)])
-        views.append(View(_single(to_rays), _single(inverse), pixels, area, _single(share), usable))
+        views.append(CameraRays(_single(to_rays), _single(inverse), pixels, area, _single(share), usable))
     return Sweep(jax.tree.map(lambda *leaves: jnp.stack(leaves), *views), members, layout)
 
 
@@ -169,7 +169,7 @@ def _shaded(sweep: Sweep, shadows: Shadows) -> Sweep:
     return replace(sweep, views=sweep.views._replace(ends=(ways, lasts)))
 
 
-def _crossings(to_voxels: np.ndarray, plane: float, layout: Layout) -> np.ndarray:
+def _crossings(to_voxels: np.ndarray, plane: float, layout: SweepShapes) -> np.ndarray:
     """(2, rows, columns) the slab's column and row at which each ray crosses a plane."""
     by_row, by_column = (powers(np.arange(n), n) for n in layout.rays)
     return by_row @ np.einsum("ckji,k->cji", to_voxels, powers(np.array(plane), layout.voxels[0])) @ by_column.T
@@ -217,7 +217,7 @@ def _longest_tile(
 
 
 @jax.jit(static_argnames="layout")
-def _ray_pixels(camera: Camera, first: Array, valid: Array, layout: Layout) -> tuple[Array, Array, Array]:
+def _ray_pixels(camera: Camera, first: Array, valid: Array, layout: SweepShapes) -> tuple[Array, Array, Array]:
     row, column = jnp.indices(layout.rays, jnp.float32)
 
     point = [column + first[0], row + first[1]]
@@ -228,7 +228,7 @@ def _ray_pixels(camera: Camera, first: Array, valid: Array, layout: Layout) -> t
     return pixels, area, bilinear(valid.astype(jnp.float32), *pixels) > 0.999
 
 
-def _share_inside(to_voxels: np.ndarray, layout: Layout, lit: np.ndarray) -> np.ndarray:
+def _share_inside(to_voxels: np.ndarray, layout: SweepShapes, lit: np.ndarray) -> np.ndarray:
     """Of each ray's length through the particles, the part within the grid; `lit` is (column or row, 2)."""
     if not lit.any():
         return np.ones(layout.rays)
@@ -248,7 +248,7 @@ def _share_inside(to_voxels: np.ndarray, layout: Layout, lit: np.ndarray) -> np.
 @jax.jit(static_argnames="shape")
 def _count_views(sweeps: tuple[Sweep, ...], shape: tuple[int, int, int]) -> Array:
     def count(sweep: Sweep) -> Array:
-        def add(total: Array, view: View) -> tuple[Array, None]:
+        def add(total: Array, view: CameraRays) -> tuple[Array, None]:
             in_view = spread(view.usable.astype(jnp.float32), view.to_rays, sweep.layout)
             return total + (view.unhidden(in_view, sweep.layout) > 0.5), None
 

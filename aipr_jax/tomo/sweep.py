@@ -21,7 +21,7 @@ TERMS = 6  # powers 0 to 5 of plane, row and column in the maps between voxels a
 
 
 @dataclass(frozen=True)
-class Layout:
+class SweepShapes:
     """The static shapes of a sweep."""
 
     axis: int  # the world axis across the planes
@@ -40,13 +40,13 @@ class Layout:
         return planes, rows + 2 * BORDER, -(-(columns + BORDER) // self.tile), self.tile
 
 
-def to_slab(volume: Array, layout: Layout) -> Array:
+def to_slab(volume: Array, layout: SweepShapes) -> Array:
     """(z, y, x) to the layout's slab."""
     spare = layout.slab[2] * layout.tile - layout.voxels[2]
     return jnp.pad(volume.transpose(layout.order), ((0, 0), (BORDER, BORDER), (0, spare))).reshape(layout.slab)
 
 
-def from_slab(slab: Array, layout: Layout) -> Array:
+def from_slab(slab: Array, layout: SweepShapes) -> Array:
     """The layout's slab to (z, y, x)."""
     planes = slab.reshape(*slab.shape[:2], -1)[:, BORDER:-BORDER, : layout.voxels[2]]
     return planes.transpose(np.argsort(layout.order))
@@ -120,11 +120,11 @@ def _along_tile(centre: Array, slope: Array, tile: int) -> Array:
     return centre[..., None] + slope[..., None] * (jnp.arange(tile, dtype=jnp.float32) - (tile - 1) / 2)
 
 
-def _plane_powers(layout: Layout) -> Array:
+def _plane_powers(layout: SweepShapes) -> Array:
     return jnp.asarray(powers(np.arange(layout.voxels[0]), layout.voxels[0]), jnp.float32)
 
 
-def spread(rays: Array, to_rays: Array, layout: Layout) -> Array:
+def spread(rays: Array, to_rays: Array, layout: SweepShapes) -> Array:
     """Back-projection: a slab of each voxel's interpolated value in `rays`. Its border is finite but meaningless."""
     _, rows, tiles, tile = layout.slab
     position, slope, _ = _at_tiles(to_rays, _plane_powers(layout), rows, tiles, tile)
@@ -136,7 +136,7 @@ def spread(rays: Array, to_rays: Array, layout: Layout) -> Array:
     return _blend(materialise(rays).ravel(), layout.rays[1], corner, by_column, by_row, tile)
 
 
-def integrate(slab: Array, to_voxels: Array, layout: Layout) -> Array:
+def integrate(slab: Array, to_voxels: Array, layout: SweepShapes) -> Array:
     """Projection: the (rows, columns) sums of a slab along the rays. The adjoint of `spread`."""
     planes, rows, tiles, tile = layout.slab
     width, ray_tiles = tiles * tile, layout.rays[1] // tile

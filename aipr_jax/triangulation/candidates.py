@@ -14,8 +14,8 @@ from aipr_jax.geometry.camera import Camera, stack_cameras
 from aipr_jax.geometry.epipolar import epipolar_pairs
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.shadows import Shadows
-from aipr_jax.geometry.sightlines import CHUNK
-from aipr_jax.imaging.blobs import View
+from aipr_jax.geometry.sightlines import LINES_PER_CALL
+from aipr_jax.imaging.blobs import ImageBlobs
 
 _GATE = 3.5  # standard deviations within which blobs are tried together
 _LEAST_SINE = 0.1  # of the angle between two cameras that can place a particle in depth
@@ -67,11 +67,11 @@ def _project(cameras: Camera, points: Array) -> Array:
 
 
 def _chunks(points: np.ndarray) -> np.ndarray:
-    spare = -len(points) % CHUNK if len(points) else CHUNK
-    return np.pad(points.astype(np.float32), ((0, spare), (0, 0))).reshape(-1, CHUNK, 3)
+    spare = -len(points) % LINES_PER_CALL if len(points) else LINES_PER_CALL
+    return np.pad(points.astype(np.float32), ((0, spare), (0, 0))).reshape(-1, LINES_PER_CALL, 3)
 
 
-def _read(views: Sequence[View], valid: np.ndarray, pixel: np.ndarray) -> list[np.ndarray]:
+def _read(views: Sequence[ImageBlobs], valid: np.ndarray, pixel: np.ndarray) -> list[np.ndarray]:
     """`in_view`, `light` and `noise` at (n, cameras, 2) pixels."""
     column, row = np.moveaxis(np.rint(np.nan_to_num(pixel).clip(-1, 1e6)).astype(np.intp), -1, 0)
     inside = (column >= 0) & (row >= 0) & (column < valid.shape[2]) & (row < valid.shape[1])
@@ -83,7 +83,7 @@ def _read(views: Sequence[View], valid: np.ndarray, pixel: np.ndarray) -> list[n
     return [inside & seen, light, noise]
 
 
-def find_candidates(views: Sequence[View], errors: np.ndarray, rig: Rig) -> Candidates:
+def find_candidates(views: Sequence[ImageBlobs], errors: np.ndarray, rig: Rig) -> Candidates:
     """`errors` are the (blobs, 2, 2) covariances of all blobs' centres, one camera after another.
 
     Each pair of blobs on one another's epipolar lines is joined by the nearest blob of each further camera. Any of

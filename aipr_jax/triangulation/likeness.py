@@ -11,7 +11,7 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from aipr_jax.imaging.blobs import Blobs
-from aipr_jax.triangulation.meeting import student
+from aipr_jax.triangulation.intersection import student
 
 TRAITS = 4
 _FIRST_CORRELATION = (0.5, 0.3, 0.0, 0.0)  # of each trait between two cameras, before any is learned

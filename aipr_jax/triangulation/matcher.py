@@ -9,13 +9,13 @@ from scipy.optimize import isotonic_regression
 
 from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.shifts import camera_shifts
-from aipr_jax.imaging.blobs import View
+from aipr_jax.imaging.blobs import ImageBlobs
 from aipr_jax.parallel import cores, in_threads
 from aipr_jax.triangulation.assignment import against_leftovers, share_out, winners
 from aipr_jax.triangulation.candidates import Candidates, Rig, find_candidates
+from aipr_jax.triangulation.intersection import Meeting, error_sums, improve_errors, meet, trust
 from aipr_jax.triangulation.likeness import learn_likeness
-from aipr_jax.triangulation.meeting import Meeting, error_sums, improve_errors, meet, trust
-from aipr_jax.triangulation.odds import Evidence, Odds, Table, first_odds, log_odds, regress, tabulate, weigh
+from aipr_jax.triangulation.odds import BlobTable, Evidence, Odds, first_odds, log_odds, regress, tabulate, weigh
 
 _HOPELESS = -5.0  # log odds below which a candidate takes no part in the sharing out
 _DOUBTFUL = 0.2  # chance of being real, below which a match is not even listed
@@ -25,7 +25,7 @@ _LESSONS = (2, 3)  # rounds of learning after each search
 
 
 @dataclass(frozen=True)
-class Matches:
+class Triangulated:
     """Particles, the likeliest first."""
 
     point: np.ndarray  # (n, 3) in the rig's units
@@ -36,11 +36,11 @@ class Matches:
     weight: np.ndarray  # (n,) per pixel², the precision of its blobs' centres
     shifts: np.ndarray  # (cameras, 2) pixels by which the images lie off the calibration
     disparity: float  # pixels, the median distance of a blob from its particle
-    table: Table
+    table: BlobTable
 
 
 class _Search(NamedTuple):
-    table: Table
+    table: BlobTable
     real: Candidates
     decoys: Candidates
     shifts: np.ndarray
@@ -65,7 +65,7 @@ def _displacements(rig: Rig, apart: float, seed: int) -> np.ndarray:
     return tries[least.argmax()] * apart / least.max()
 
 
-def _search(views: Sequence[View], known: np.ndarray, rig: Rig, odds: Odds, seed: int) -> _Search:
+def _search(views: Sequence[ImageBlobs], known: np.ndarray, rig: Rig, odds: Odds, seed: int) -> _Search:
     table = tabulate(views)
     errors = np.tensordot(odds.errors, table.terms, 1)
     apart = max(_DISPLACEMENT * np.sqrt(np.median(errors[:, 0, 0])), 3 * np.median(table.blobs.width))
@@ -90,7 +90,7 @@ def _judge(candidates: Candidates, search: _Search, rig: Rig, odds: Odds) -> _Ju
     return _Judged(candidates, meeting, evidence, log_odds(evidence, candidates.blob, search.table, odds))
 
 
-def _share_out(judged: _Judged, table: Table) -> tuple[np.ndarray, np.ndarray]:
+def _share_out(judged: _Judged, table: BlobTable) -> tuple[np.ndarray, np.ndarray]:
     hopeful, chance = judged.odds > _HOPELESS, np.zeros(len(judged.odds))
     chance[hopeful], left_over = share_out(judged.candidates.blob[hopeful], judged.odds[hopeful], len(table.camera))
     return chance, left_over
@@ -104,7 +104,7 @@ def _steadied(search: _Search, judged: _Judged, chance: np.ndarray) -> _Search:
     return search._replace(shifts=camera_shifts(slope, weight, meeting.miss[likely] + search.shifts))
 
 
-def match_blobs(views: Sequence[View], shifts: np.ndarray, rig: Rig, odds: Odds) -> Matches:
+def match_blobs(views: Sequence[ImageBlobs], shifts: np.ndarray, rig: Rig, odds: Odds) -> Triangulated:
     """One frame, whose images lie about (cameras, 2) `shifts` off. Every view must hold two blobs or more."""
     search = _search(views, shifts, rig, odds, seed=0)
     real, decoys = in_threads(lambda own: _judge(own, search, rig, odds), (search.real, search.decoys), cores())
@@ -130,7 +130,7 @@ def match_blobs(views: Sequence[View], shifts: np.ndarray, rig: Rig, odds: Odds)
     weight = np.einsum("ncaa->n", real.meeting.weight[won]) / (2 * (found.blob >= 0).sum(1)) * trust(real.meeting)[won]
     misses = np.linalg.norm(real.meeting.miss[won], axis=2)[(found.blob >= 0) & (sure > 0.9)[:, None]]
     disparity = float(np.median(misses)) if len(misses) else 0.0
-    return Matches(
+    return Triangulated(
         point,
         np.sqrt(variance),
         found.blob,
@@ -159,7 +159,7 @@ def _with_rivals_in_place(judged: _Judged, chance: np.ndarray, won: np.ndarray) 
     return np.minimum(np.bincount(winner[rivals], chance[rivals], len(won)), 1)
 
 
-def learn_odds(frames: Sequence[tuple[Sequence[View], np.ndarray]], rig: Rig) -> Odds:
+def learn_odds(frames: Sequence[tuple[Sequence[ImageBlobs], np.ndarray]], rig: Rig) -> Odds:
     """By expectation and maximisation on some frames of a recording, each as `match_blobs` takes it."""
     odds = first_odds(len(rig.cameras))
     for seed, lessons in enumerate(_LESSONS, 1):

@@ -14,10 +14,10 @@ from scipy.special import expit
 
 from aipr_jax.geometry.camera import monomials
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.imaging.blobs import Blobs, View
+from aipr_jax.imaging.blobs import Blobs, ImageBlobs
 from aipr_jax.triangulation.candidates import Candidates
+from aipr_jax.triangulation.intersection import FIRST_ERRORS, Meeting, error_terms
 from aipr_jax.triangulation.likeness import Likeness, first_likeness, log_likeness, traits_of
-from aipr_jax.triangulation.meeting import FIRST_ERRORS, Meeting, error_terms
 
 _NEIGHBOURS = 24  # blobs over which their density is measured
 _PLACE_TERMS = 10  # up to quadratic
@@ -27,7 +27,7 @@ _STIFFNESS = 2.0  # of the regression's pull towards the likelihood ratio
 _LEAST_CLUTTER = 0.02
 
 
-class Table(NamedTuple):
+class BlobTable(NamedTuple):
     """All blobs of a frame, one camera after another."""
 
     blobs: Blobs
@@ -57,7 +57,7 @@ def first_odds(cameras: int) -> Odds:
     return Odds(FIRST_ERRORS, first_likeness(cameras, _PLACE_TERMS), 0.0, np.zeros((cameras, 2)))
 
 
-def tabulate(views: Sequence[View]) -> Table:
+def tabulate(views: Sequence[ImageBlobs]) -> BlobTable:
     """Every view must hold two blobs or more."""
     each = [view.blobs for view in views]
     blobs, densities = Blobs(*map(np.concatenate, zip(*each, strict=True))), []
@@ -66,10 +66,10 @@ def tabulate(views: Sequence[View]) -> Table:
         densities.append(count / np.pi / (KDTree(own.centre).query(own.centre, [count + 1])[0][:, 0] ** 2 + 1))
     traits, usual = map(np.concatenate, zip(*map(traits_of, each), strict=True))
     camera = np.repeat(np.arange(len(each)), [len(own.centre) for own in each])
-    return Table(blobs, camera, error_terms(blobs), traits, np.log(np.concatenate(densities)), usual)
+    return BlobTable(blobs, camera, error_terms(blobs), traits, np.log(np.concatenate(densities)), usual)
 
 
-def weigh(candidates: Candidates, meeting: Meeting, table: Table, likeness: Likeness, box: Grid) -> Evidence:
+def weigh(candidates: Candidates, meeting: Meeting, table: BlobTable, likeness: Likeness, box: Grid) -> Evidence:
     """The likelihood ratio, and the terms by which the regression may correct it."""
     blob, has = candidates.blob, candidates.blob >= 0
     views, missing = has.sum(1), ~has & candidates.in_view
@@ -109,7 +109,7 @@ def weigh(candidates: Candidates, meeting: Meeting, table: Table, likeness: Like
     return Evidence(ratio, terms, place)
 
 
-def log_odds(evidence: Evidence, blob: np.ndarray, table: Table, odds: Odds) -> np.ndarray:
+def log_odds(evidence: Evidence, blob: np.ndarray, table: BlobTable, odds: Odds) -> np.ndarray:
     """(n,) against the blobs being clutter, which few are if most have partners."""
     offset, slope = odds.clutter[table.camera].T
     clutter = np.r_[np.log(np.maximum(expit(offset + slope * table.traits[:, 0]), _LEAST_CLUTTER)), 0]

@@ -14,11 +14,11 @@ from aipr_jax.geometry.vectors import VectorField, vector_grid
 from aipr_jax.velocimetry.derived import gradient
 from aipr_jax.velocimetry.holes import in_holes, missed
 from aipr_jax.velocimetry.kriging import regress
+from aipr_jax.velocimetry.matching import match_pair
 from aipr_jax.velocimetry.neighbours import NEIGHBOURS, particle_spacing
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 from aipr_jax.velocimetry.specks import find_specks
 from aipr_jax.velocimetry.support import flag_nodes
-from aipr_jax.velocimetry.tracking import match_frames
 
 _SPACINGS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
@@ -46,7 +46,7 @@ def follow(
     in_fluid = [np.flatnonzero(~within(solids, points)) for points in (first, second)]
     first, second = first[in_fluid[0]], second[in_fluid[1]]
     pair = FramePair(grid.to_voxels(first), grid.to_voxels(second), [solid.in_voxels(grid) for solid in solids])
-    matches = match_frames(pair, max_shift=max_shift)
+    matches = match_pair(pair, max_shift=max_shift)
     matches = matches.take(~parted(solids, first[matches.first], second[matches.second]))
     if len(matches.first) <= NEIGHBOURS:
         raise NoMatchError(f"{len(matches.first)} matched particles are too few for a field")

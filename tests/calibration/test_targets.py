@@ -13,7 +13,7 @@ from aipr_jax.calibration.targets.flat import find_dots
 from aipr_jax.calibration.targets.two_level import find_face
 from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.io.markers import Markers
-from aipr_jax.piv.rig.doubts import Fitted, crooked_planes, wrong_scale
+from aipr_jax.piv.rig.camera_checks import FittedCamera, crooked_planes, wrong_scale
 from aipr_jax.synthetic.spots import draw_spots
 
 SHAPE, MIDDLE = (300, 340), (169.5, 149.5)
@@ -90,7 +90,7 @@ def test_planes_out_of_line_or_scale_are_noticed(third, scale, doubts):
     points = np.stack(np.meshgrid(*[np.arange(-20.0, 21, 5)] * 2, [-6, 0, 6]), -1).reshape(-1, 3)
     pixels = pinhole(25).project(points) + np.random.default_rng(0).normal(0, 0.05, (len(points), 2))
     points = points * [scale, scale, 1] + np.outer(points[:, 2] == 6, [third, 0, 0])  # a wrong origin, or pitch
-    cameras = [Fitted("cam", fit_camera(points, pixels), Markers(points, pixels), SHAPE, False)]
+    cameras = [FittedCamera("cam", fit_camera(points, pixels), Markers(points, pixels), SHAPE, False)]
     found = list(crooked_planes(cameras)) or list(wrong_scale(cameras, "--pitch"))
     assert len(found) == len(doubts) and all(words in text for words, text in zip(doubts, found, strict=True))
 

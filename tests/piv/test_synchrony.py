@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from aipr_jax.errors import OutOfStepError
-from aipr_jax.io.sequences import Timeline, match_frames
+from aipr_jax.io.sequences import FrameNumbering, match_frames
 from aipr_jax.piv.experiment.schema import CameraTable
 from aipr_jax.piv.experiment.synchrony import SpotReader, check_synchrony
 
@@ -13,7 +13,7 @@ FRAMES = 8
 
 
 def reader(frames):
-    return SpotReader(frames.__getitem__, Timeline(list(range(len(frames))), False), [None] * 4)
+    return SpotReader(frames.__getitem__, FrameNumbering(list(range(len(frames))), False), [None] * 4)
 
 
 def named(rig, speed, shifts, lag=0):

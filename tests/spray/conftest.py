@@ -3,7 +3,7 @@ import pytest
 import tifffile
 
 from aipr_jax import train_classifier
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 
 
 @pytest.fixture(scope="session")
@@ -34,4 +34,4 @@ def labelled(tmp_path_factory, draw):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, labelled, tiny_weights):
     out = tmp_path_factory.mktemp("model")
-    return out, *train_classifier(labelled, out, Recipe(weights=tiny_weights, size=64))
+    return out, *train_classifier(labelled, out, SprayRecipe(weights=tiny_weights, size=64))

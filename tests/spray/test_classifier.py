@@ -30,7 +30,7 @@ from aipr_jax.spray.classifier import class_activation
 from aipr_jax.spray.data.frames import Crop, read_correction
 from aipr_jax.spray.model_file import save_classifier
 from aipr_jax.spray.training.fitting import class_bias
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
 
@@ -56,7 +56,7 @@ def test_a_training_of_the_first_release_is_kept_whole_beside_the_new_one(traine
         del record["settings"]["release of this program"]
         path.write_text(json.dumps(record))
     before = {path.relative_to(out): path.read_bytes() for path in out.rglob("[!.]*") if path.is_file()}
-    _, scores = train_classifier(labelled, out, Recipe(weights=tiny_weights, size=64))
+    _, scores = train_classifier(labelled, out, SprayRecipe(weights=tiny_weights, size=64))
     assert scores.accuracy.value > 0.9 and (out / "model.safetensors").exists()
     assert all((out / "version_1" / name).read_bytes() == content for name, content in before.items())
 

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 from aipr_jax import InputError, evaluate, explain, predict_to_files, train_classifier
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 
 STORED = Path(__file__).parents[1] / "stored" / "version_1"
 
@@ -63,7 +63,7 @@ def test_no_command_replaces_a_users_file(trained, shot, labelled, tiny_weights,
         elif name == "scores.json":
             evaluate(trained[1], labelled, out)
         else:
-            train_classifier(labelled, out, Recipe(weights=tiny_weights, size=64))
+            train_classifier(labelled, out, SprayRecipe(weights=tiny_weights, size=64))
     assert names_in(out) == {name} and (out / name).read_text() == "mine"
 
 

@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 from aipr_jax import InputError, ResNet, load_dataset, load_resnet, make_injection, mixup
 from aipr_jax.spray.data.dataset import Dataset
-from aipr_jax.spray.data.frames import Correction
+from aipr_jax.spray.data.frames import ImageCorrection
 from aipr_jax.spray.data.recordings import find_recordings
 from aipr_jax.spray.data.splits import divide, find_units
 from aipr_jax.spray.labels import read_labels
@@ -71,7 +71,7 @@ def test_a_background_goes_at_any_light_and_a_mask_hides_what_is_behind_it():
     background = np.random.default_rng(0).uniform(0.3, 0.7, (32, 32))
     mask, frame = np.indices((32, 32))[0] > 3, 0.5 * background
     frame[:3] = 1
-    corrected = Correction(mask, background).apply(frame)
+    corrected = ImageCorrection(mask, background).apply(frame)
     assert not corrected[~mask].any() and corrected[mask].std() < 0.05 * frame[mask].std()
 
 

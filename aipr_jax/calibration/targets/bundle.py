@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from aipr_jax.calibration.descent import Prior, descend
-from aipr_jax.calibration.optics import SPREAD, USUAL, Optics
+from aipr_jax.calibration.least_squares import Prior, fit_with_priors
 from aipr_jax.calibration.outliers import outlier_limit
-from aipr_jax.calibration.physical import EXACT, free_parameters, physical_cameras, some_of
+from aipr_jax.calibration.physical_camera import SPREAD, USUAL, PhysicalCamera
+from aipr_jax.calibration.physical_fit import EXACT, free_parameters, physical_cameras, some_of
 from aipr_jax.calibration.targets.boards import Corners
 from aipr_jax.calibration.targets.poses import FEWEST_POSES, first_poses
 from aipr_jax.errors import InputError
@@ -49,14 +49,16 @@ class Bundle(NamedTuple):
     astray: list[tuple[int, int]]  # the camera and pose of views that were left out
 
 
-def _adjusted(cameras: list[Optics], poses: np.ndarray, seen: list[Sightings]) -> tuple[list[Optics], np.ndarray]:
+def _adjusted(
+    cameras: list[PhysicalCamera], poses: np.ndarray, seen: list[Sightings]
+) -> tuple[list[PhysicalCamera], np.ndarray]:
     """The first pose stays, and so holds the world's axes."""
     free = [free_parameters(optics) for optics in cameras]
     ends = np.cumsum([len(own) for own in free])
 
-    def unpack(values: np.ndarray) -> tuple[list[Optics], np.ndarray]:
+    def unpack(values: np.ndarray) -> tuple[list[PhysicalCamera], np.ndarray]:
         *own, rest = np.split(values, ends)
-        moved = list(map(Optics.with_free, cameras, free, own))
+        moved = list(map(PhysicalCamera.with_free, cameras, free, own))
         return moved, np.r_[poses[:1], rest.reshape(-1, 6)]
 
     def misses(values: np.ndarray) -> np.ndarray:
@@ -79,10 +81,10 @@ def _adjusted(cameras: list[Optics], poses: np.ndarray, seen: list[Sightings]) -
     every, moving = np.concatenate(free), poses[1:].ravel()
     prior = Prior(np.r_[USUAL[every], moving], np.r_[SPREAD[every], np.full(len(moving), _FREE)])
     start = np.concatenate([*(c.values[own] for c, own in zip(cameras, free, strict=True)), moving])
-    return unpack(descend(misses, slopes, start, prior, EXACT)[0])
+    return unpack(fit_with_priors(misses, slopes, start, prior, EXACT)[0])
 
 
-def _likeliest(points: np.ndarray, pixels: np.ndarray, shape: tuple[int, ...], curved: bool) -> Optics:
+def _likeliest(points: np.ndarray, pixels: np.ndarray, shape: tuple[int, ...], curved: bool) -> PhysicalCamera:
     few = some_of(len(points), _FOR_WALLS)
     models = enumerate(itertools.islice(physical_cameras(points[few], pixels[few], shape), 2 + curved))
     return min(models, key=lambda own: own[1][1] + _EARNED * own[0])[1][0]

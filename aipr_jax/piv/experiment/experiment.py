@@ -17,9 +17,9 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import pixels_per_unit
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.io.images import Page, read_image, unmasked_pixels
-from aipr_jax.io.sequences import Timeline, find_frames, match_frames
+from aipr_jax.io.sequences import FrameNumbering, find_frames, match_frames
 from aipr_jax.piv.experiment.cameras import camera_of
-from aipr_jax.piv.experiment.framing import check_crops, check_not_stacked
+from aipr_jax.piv.experiment.image_layout import check_crops, check_not_stacked
 from aipr_jax.piv.experiment.schema import CameraTable, ExperimentFile, read_experiment_file
 from aipr_jax.piv.experiment.solid_table import load_solids
 from aipr_jax.reconstruction.cleaning import spread_over
@@ -44,7 +44,7 @@ class Experiment:
     frames: list[tuple[Page, ...]]  # per instant, one page per camera
     sensor_shapes: tuple[tuple[int, ...], ...]  # per camera, (rows, columns) before cropping
     valid: np.ndarray  # (cameras, rows, columns): false on masked pixels, and on the padding of smaller images
-    timeline: Timeline
+    timeline: FrameNumbering
     solids: tuple[Solid, ...] = ()
 
     @property

@@ -15,7 +15,7 @@ from aipr_jax.geometry.epipolar import Spots, epipolar_pairs
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.seeding import Seeding
 from aipr_jax.imaging.spot_centres import find_spots
-from aipr_jax.io.sequences import Offsets, Timeline
+from aipr_jax.io.sequences import FrameNumbering, Offsets
 from aipr_jax.piv.experiment.experiment import Experiment
 from aipr_jax.reconstruction.cleaning import Cleaner
 
@@ -32,7 +32,7 @@ class SpotReader:
     """From a frame's place to each camera's (n, 2) spots, the brightest first. None if it is absent, bad or blank."""
 
     read: Callable[[int], Spots | None]
-    timeline: Timeline
+    timeline: FrameNumbering
     offsets: Sequence[Offsets | None]  # per camera, as the experiment file states them
 
     def __call__(self, index: int) -> Spots | None:

@@ -15,10 +15,10 @@ from aipr_jax.io.tables import write_table
 from aipr_jax.io.units import METRES, unit_name
 from aipr_jax.piv.experiment.cameras import fit_markers, marker_lists
 from aipr_jax.piv.rig.calibration_plots import draw_residuals
-from aipr_jax.piv.rig.doubts import Fitted, crooked_planes, left_handed, mislabelled, wrong_scale
-from aipr_jax.piv.rig.other_targets import moved_board, shaped_target
+from aipr_jax.piv.rig.camera_checks import FittedCamera, crooked_planes, left_handed, mislabelled, wrong_scale
 from aipr_jax.piv.rig.photographs import Photographs, Sighting, photograph_paths
-from aipr_jax.piv.rig.plates import flat_plate, two_level_plate
+from aipr_jax.piv.rig.plate_markers import flat_plate, two_level_plate
+from aipr_jax.piv.rig.target_markers import moved_board, shaped_target
 
 log = logging.getLogger(__name__)
 
@@ -195,7 +195,9 @@ def _judge(
     axes_stated: bool,
 ) -> None:
     fitted = [
-        Fitted(c.source, r.fit, r.markers.take(~r.outliers), None if s.image is None else s.image.shape, c.mirrored)
+        FittedCamera(
+            c.source, r.fit, r.markers.take(~r.outliers), None if s.image is None else s.image.shape, c.mirrored
+        )
         for c, s, r in zip(cameras, sightings, results, strict=True)
     ]
     (left, right), photographed = left_handed(fitted), [own for own in fitted if own.image_shape]

@@ -13,7 +13,7 @@ from aipr_jax.io.camera_files.own import write_camera
 from aipr_jax.piv.experiment.experiment import Experiment, load_experiment
 from aipr_jax.piv.experiment.schema import ExperimentFile, write_experiment_file
 from aipr_jax.piv.rig.calibration_plots import draw_disparity
-from aipr_jax.piv.rig.correction import correct_cameras
+from aipr_jax.piv.rig.camera_correction import correct_cameras
 from aipr_jax.reconstruction.survey import check_coverage
 
 FORMAT_VERSION = 1

@@ -19,7 +19,7 @@ from aipr_jax.io.projects import Project, read_project
 from aipr_jax.io.sequences import find_frames, match_frames
 from aipr_jax.piv.experiment.cameras import camera_anywhere, numbered
 from aipr_jax.piv.experiment.schema import CameraTable, ExperimentFile, TimingTable, VolumeTable, experiment_text
-from aipr_jax.piv.rig.volume import brightest_spots, calibrated_box, common_volume, particle_volume
+from aipr_jax.piv.rig.first_volume import brightest_spots, calibrated_box, common_volume, particle_volume
 from aipr_jax.reconstruction.cleaning import spread_over
 
 log = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ class Crop(NamedTuple):
         return part
 
 
-class Correction(NamedTuple):
+class ImageCorrection(NamedTuple):
     """What is taken out of every image before the network sees it. Each is (size, size), from 0 to 1."""
 
     mask: Any = None  # 1 where pixels are used
@@ -100,9 +100,9 @@ def read_empty_frame(path: Path) -> Picture:
 
 def read_correction(
     mask: Path | str | None, background: Path | str | None, size: int, crop: Crop | None, bits: int | None
-) -> Correction:
+) -> ImageCorrection:
     """From files that show whole frames. `bits` is for a background that leaves its depth open."""
-    correction = Correction()
+    correction = ImageCorrection()
     if mask:
         used = read_mask(Path(mask))
         with naming(mask):

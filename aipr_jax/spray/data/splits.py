@@ -16,7 +16,7 @@ _SAME = 0.004
 _RUNS = 10  # that a class of unknown recordings is cut into
 
 
-class Units(NamedTuple):
+class SplitGroups(NamedTuple):
     number: np.ndarray  # (n,) images with the same number stay together
     are_recordings: bool
     doubts: list[str]
@@ -53,7 +53,7 @@ def _runs(labels: np.ndarray) -> np.ndarray:
     return runs
 
 
-def find_units(data: Dataset) -> Units:
+def find_units(data: Dataset) -> SplitGroups:
     """The recordings, or where they are unknown, runs of successive files joined with their near-duplicates."""
     known, small, doubts = data.groups != "", thumbnails(data.images), []
     named = np.unique(data.groups, return_inverse=True)[1]
@@ -81,11 +81,11 @@ def find_units(data: Dataset) -> Units:
             "tested on their own neighbours: the score says nothing about a new recording"
         )
         start = np.where(np.isin(data.labels, lone), start.max() + 1 + _runs(data.labels), start)
-    return Units(np.unique(start, return_inverse=True)[1], bool(known.all()) and not lone, doubts)
+    return SplitGroups(np.unique(start, return_inverse=True)[1], bool(known.all()) and not lone, doubts)
 
 
 def divide(units: np.ndarray, labels: np.ndarray, shares: Sequence[float], seed: int = 0) -> np.ndarray:
-    """(n,) each image's part. Units stay whole, and every class comes as near to the `shares` as they allow."""
+    """(n,) each image's part. SplitGroups stay whole, and every class comes as near to the `shares` as they allow."""
     units, target = np.unique(units, return_inverse=True)[1], np.array(shares)[:, None] / sum(shares)
     held = np.zeros((units.max() + 1, labels.max() + 1))
     np.add.at(held, (units, labels), 1)

@@ -43,7 +43,7 @@ class Hints:
     threshold: float = 0.1
 
 
-class Found(NamedTuple):
+class FoundSpray(NamedTuple):
     background: Background
     contrast: float
     noise: float
@@ -54,7 +54,7 @@ class Found(NamedTuple):
         return max(map(shape.area_of, self.outline.polygons), default=0.0)
 
 
-def find_spray(frames: Sequence[np.ndarray], hints: Hints) -> Found | None:
+def find_spray(frames: Sequence[np.ndarray], hints: Hints) -> FoundSpray | None:
     """The spray of a typical frame, against the best background there is."""
     if hints.background is not None:
         typical = _typical(frames, hints.background)
@@ -94,7 +94,7 @@ def _with_fewest_edges(frames: Sequence[np.ndarray]) -> np.ndarray:
     return frames[int(np.argmin(((slopes**2).sum(1) * slopes.var(0).sum(0)).sum((1, 2))))]
 
 
-def _with_least_spray(frames: Sequence[np.ndarray], found: Found) -> np.ndarray:
+def _with_least_spray(frames: Sequence[np.ndarray], found: FoundSpray) -> np.ndarray:
     def spray(frame: np.ndarray) -> float:
         if found.background.kind == "schlieren":
             return float(np.square(frame - smooth(frame, 4))[found.outline.inside].sum())
@@ -103,14 +103,14 @@ def _with_least_spray(frames: Sequence[np.ndarray], found: Found) -> np.ndarray:
     return min(frames, key=spray)
 
 
-def _try(frame: np.ndarray, background: Background, threshold: float) -> Found | None:
+def _try(frame: np.ndarray, background: Background, threshold: float) -> FoundSpray | None:
     """The spray in one frame. A second pass leaves it out of the estimates of light and noise."""
     found = None
     for _ in range(2):
         signal = background.signal(frame)
         if not (contrast := contrast_of(signal, background)):
             return None
-        found = Found(background, contrast, signal.noise, trace(signal, contrast, threshold, background.smoothing))
+        found = FoundSpray(background, contrast, signal.noise, trace(signal, contrast, threshold, background.smoothing))
         if not found.outline.polygons:
             return None
         texture = float(np.median(np.abs(frame - background.image)[found.outline.inside]))
@@ -118,7 +118,7 @@ def _try(frame: np.ndarray, background: Background, threshold: float) -> Found |
     return found
 
 
-def _as_kind(frame: np.ndarray, empty: np.ndarray, kind: Kind, hints: Hints) -> Found | None:
+def _as_kind(frame: np.ndarray, empty: np.ndarray, kind: Kind, hints: Hints) -> FoundSpray | None:
     view = lit_region(empty) if kind == "dark" else np.ones(empty.shape, bool)
     view = view if hints.mask is None else view & hints.mask
     tries = []
@@ -130,14 +130,14 @@ def _as_kind(frame: np.ndarray, empty: np.ndarray, kind: Kind, hints: Hints) -> 
     return max(tries, key=lambda found: found.contrast / found.noise, default=None)
 
 
-def _find(frame: np.ndarray, empty: np.ndarray, hints: Hints) -> Found | None:
+def _find(frame: np.ndarray, empty: np.ndarray, hints: Hints) -> FoundSpray | None:
     """As the kind that shows the largest body. A bright or dark spray also shows as schlieren, but less sharply."""
     kinds = [hints.kind] if hints.kind else typing.get_args(Kind)
     tries = filter(None, (_as_kind(frame, empty, kind, hints) for kind in kinds))
     return max(tries, key=lambda found: found.area / (1 + 0.5 * (found.background.kind == "schlieren")), default=None)
 
 
-def _averaged(found: Found, frames: Sequence[np.ndarray], typical: np.ndarray, hints: Hints) -> Found | None:
+def _averaged(found: FoundSpray, frames: Sequence[np.ndarray], typical: np.ndarray, hints: Hints) -> FoundSpray | None:
     """With the mean of all the empty frames for a background."""
     background, place = found.background, grown(found.outline.inside, 3)
     empties = [
@@ -162,14 +162,14 @@ def _has_moved(background: Background, frame: np.ndarray) -> bool:
     return background.kind == "dark" and broad.signal(frame).noise > _MOVED_BEAM / 4
 
 
-def _in_moved_beam(found: Found, frame: np.ndarray, hints: Hints) -> Found | None:
+def _in_moved_beam(found: FoundSpray, frame: np.ndarray, hints: Hints) -> FoundSpray | None:
     """Where the light is not what it was, a shadow must be deep, and darker than its own surroundings as well."""
     before = found.background.light(frame) * smooth(found.background.image, _SMOOTHINGS[-1])
     again = _as_kind(frame, np.minimum(before, _surroundings(frame, "dark")), "dark", hints)
     return again and _try(frame, replace(again.background, mismatch=_MOVED_BEAM * again.contrast), hints.threshold)
 
 
-def _wedges(frame: np.ndarray, hints: Hints) -> Iterator[tuple[float, Axis, Found]]:
+def _wedges(frame: np.ndarray, hints: Hints) -> Iterator[tuple[float, Axis, FoundSpray]]:
     """What stands out from its surroundings in one frame and has a spray's shape, with its misfit."""
     for kind in typing.get_args(Kind)[:2]:
         if hints.kind in (None, kind) and (found := _as_kind(frame, _surroundings(frame, kind), kind, hints)):
@@ -178,7 +178,9 @@ def _wedges(frame: np.ndarray, hints: Hints) -> Iterator[tuple[float, Axis, Foun
                 yield misfit, shape.find_axis(found.outline.polygons, direction), found
 
 
-def _with_own_spray(change: Found | None, emptiest: np.ndarray, typical: np.ndarray, hints: Hints) -> Found | None:
+def _with_own_spray(
+    change: FoundSpray | None, emptiest: np.ndarray, typical: np.ndarray, hints: Hints
+) -> FoundSpray | None:
     """If even the emptiest frame shows a wedge, and whatever changes lies in its path: with that wedge painted out."""
     for _, axis, own in sorted(_wedges(emptiest, hints), key=lambda wedge: wedge[0]):
         if change is not None:

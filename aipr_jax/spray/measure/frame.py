@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from aipr_jax.spray.measure import shape
 from aipr_jax.spray.measure.contrast import trace
-from aipr_jax.spray.measure.survey import Scene
+from aipr_jax.spray.measure.survey import SpraySurvey
 
 _AT_NOZZLE = 0.2  # of its length, within which a spray may touch the view's edge, since the nozzle is part of that
 _CORRIDOR = 0.2  # radians either side of the largest spray, in which a frame's spray is looked for
@@ -43,7 +43,7 @@ class Gauge:
     those, as in SAE J2715; without it, lines are fitted to the edges along `shape.edge_span`.
     """
 
-    def __init__(self, scene: Scene, threshold: float, between: tuple[float, float] | None = None) -> None:
+    def __init__(self, scene: SpraySurvey, threshold: float, between: tuple[float, float] | None = None) -> None:
         self.scene, self._threshold, self._between = scene, threshold, between
         view, smoothing = scene.background.view, scene.background.smoothing
         self._speck = _SPECK * sum(map(shape.area_of, scene.largest.polygons))

@@ -24,7 +24,7 @@ _EARLY = 0.02  # of the largest spray's area, below which one says little
 _GROWN = 0.5  # the most that an early spray's area is of the largest's, for their places to give the direction
 
 
-class Scene(NamedTuple):
+class SpraySurvey(NamedTuple):
     background: Background
     contrast: float
     axis: Axis
@@ -32,7 +32,7 @@ class Scene(NamedTuple):
     sprays: int  # how many of the sampled frames showed one
 
 
-def survey(frames: Sequence[np.ndarray], hints: Hints) -> Scene | None:
+def survey(frames: Sequence[np.ndarray], hints: Hints) -> SpraySurvey | None:
     """From (rows, columns) frames in order of time. None if they show no spray."""
     if min(frames[0].shape) < _SMALLEST:
         raise InputError(f"frames need {_SMALLEST} pixels along each side to be measured")
@@ -59,7 +59,7 @@ def survey(frames: Sequence[np.ndarray], hints: Hints) -> Scene | None:
         usual = trace(mean, contrast, hints.threshold, background.smoothing, found.outline.inside)
         blur = background.smoothing / (2 if background.kind == "schlieren" else 1)  # which count in full even if thin
         axis = shape.from_nozzle(axis, usual.polygons if earlier and usual.polygons else _main(found.outline), blur)
-    return Scene(background, contrast, axis, outlines[largest], int(np.count_nonzero(areas)))
+    return SpraySurvey(background, contrast, axis, outlines[largest], int(np.count_nonzero(areas)))
 
 
 def _view(background: Background, ever: np.ndarray) -> np.ndarray:

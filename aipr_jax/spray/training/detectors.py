@@ -17,7 +17,7 @@ from jax import Array
 
 from aipr_jax.models.resnet import Variables
 from aipr_jax.spray.classifier import Places, departures, detect, for_inference, in_batches, summarise
-from aipr_jax.spray.data.frames import Correction
+from aipr_jax.spray.data.frames import ImageCorrection
 from aipr_jax.spray.training.augment import jitter
 from aipr_jax.spray.training.fitting import Job, Layer, mixed_and_moved, step_maps, validation_scores
 from aipr_jax.spray.training.folds import FOLDS, Examples, draw, fold_weights, train_heads
@@ -47,7 +47,14 @@ _all_logits = jax.jit(_logits)
 
 
 def _loss(
-    job: Job, params: Tree, memory: Tree, batch: Tree, key: Array, frozen: Variables, places: Places, fixed: Correction
+    job: Job,
+    params: Tree,
+    memory: Tree,
+    batch: Tree,
+    key: Array,
+    frozen: Variables,
+    places: Places,
+    fixed: ImageCorrection,
 ) -> tuple[Array, Tree]:
     for_mixup, for_jitter, for_replay, for_dropout = jax.random.split(key, 4)
     numbers = batch["numbers"]  # of this step's views; the other images are only partners for Mixup

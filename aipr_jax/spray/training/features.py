@@ -11,7 +11,7 @@ from scipy.special import softmax
 from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.spray.classifier import Places, in_batches, stream_maps, summarise
 from aipr_jax.spray.training.detectors import fit_detectors
-from aipr_jax.spray.training.fitting import Fitted, Job, Layer, calibration, class_bias, make_head
+from aipr_jax.spray.training.fitting import FittedWeights, Job, Layer, calibration, class_bias, make_head
 from aipr_jax.spray.training.folds import Examples
 from aipr_jax.spray.training.linear import fit_linear
 
@@ -48,7 +48,7 @@ def measure_places(maps: list[np.ndarray]) -> Places:
     return Places(mean, spread + 0.5 * spread.mean((0, 1)) + 0.05 * spread.mean() + 1e-6, level=mean.mean((0, 1)))
 
 
-def fit_features(job: Job, maps: list[np.ndarray]) -> Fitted:
+def fit_features(job: Job, maps: list[np.ndarray]) -> FittedWeights:
     """The model is the mean of the two heads' logits."""
     labels, places, variables = job.data.labels, measure_places(maps), first_stages(job.network, job.pretrained)
     on_device = jax.device_put(places)
@@ -63,4 +63,4 @@ def fit_features(job: Job, maps: list[np.ndarray]) -> Fitted:
         examples.features, examples.left_out, places._replace(detectors=detectors.patterns), layer, factor, bias
     )
     chosen = {"penalty": penalty, "temperature": 1 / factor}
-    return Fitted(variables, head, np.arange(len(maps)), softmax(factor * logits + bias, 1), chosen)
+    return FittedWeights(variables, head, np.arange(len(maps)), softmax(factor * logits + bias, 1), chosen)

@@ -18,10 +18,10 @@ from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.parallel import Progress
 from aipr_jax.spray.classifier import Head, Places, distances_to, feature_maps
 from aipr_jax.spray.data.dataset import Dataset
-from aipr_jax.spray.data.frames import Correction
-from aipr_jax.spray.data.splits import Units
+from aipr_jax.spray.data.frames import ImageCorrection
+from aipr_jax.spray.data.splits import SplitGroups
 from aipr_jax.spray.training.augment import augment, mixup
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 from aipr_jax.training.loop import History
 from aipr_jax.training.step import Tree
 
@@ -37,7 +37,7 @@ class Layer(NamedTuple):
     bias: np.ndarray
 
 
-class Fitted(NamedTuple):
+class FittedWeights(NamedTuple):
     variables: Variables
     head: Head
     held_out: np.ndarray  # indices of the images that were scored by weights not trained on them
@@ -48,9 +48,9 @@ class Fitted(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     data: Dataset
-    units: Units
-    recipe: Recipe
-    correction: Correction
+    units: SplitGroups
+    recipe: SprayRecipe
+    correction: ImageCorrection
     network: ResNet
     pretrained: Variables
     out: Path
@@ -136,7 +136,7 @@ def make_head(
     return Head(places, *(np.asarray(array, np.float32) for array in (mean, scale, kernel, bias, far, known)))
 
 
-def mixed_and_moved(key: Array, recipe: Recipe, images: Array, targets: Tree) -> tuple[Array, Tree]:
+def mixed_and_moved(key: Array, recipe: SprayRecipe, images: Array, targets: Tree) -> tuple[Array, Tree]:
     """Mixup comes first, so that a blended image has one injector tip."""
     for_mixup, for_moves = jax.random.split(key)
     images, targets = mixup(for_mixup, (images, targets), recipe.mixup)

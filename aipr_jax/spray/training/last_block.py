@@ -14,7 +14,7 @@ from aipr_jax.models.resnet import ResNet, Variables
 from aipr_jax.spray.classifier import for_inference, in_batches, pool, stream_maps
 from aipr_jax.spray.data.splits import divide
 from aipr_jax.spray.training.fitting import (
-    Fitted,
+    FittedWeights,
     Job,
     Layer,
     calibration,
@@ -25,7 +25,7 @@ from aipr_jax.spray.training.fitting import (
     validation_scores,
 )
 from aipr_jax.spray.training.folds import fold_members
-from aipr_jax.spray.training.recipe import Recipe
+from aipr_jax.spray.training.recipe import SprayRecipe
 from aipr_jax.training.loop import Plateau, Task, train
 from aipr_jax.training.step import Tree
 
@@ -40,7 +40,7 @@ def _features(network: ResNet, variables: Variables, maps: Array) -> Array:
 
 
 def batch_loss(
-    network: ResNet, recipe: Recipe, params: Tree, statistics: Tree, batch: Tree, key: Array, frozen: Variables
+    network: ResNet, recipe: SprayRecipe, params: Tree, statistics: Tree, batch: Tree, key: Array, frozen: Variables
 ) -> tuple[Array, Tree]:
     """The loss of (images, one-hot labels)."""
     images, targets = mixed_and_moved(key, recipe, *batch)
@@ -52,7 +52,7 @@ def batch_loss(
     return optax.softmax_cross_entropy(outputs[0]["head"], targets).mean(), outputs[1]["batch_stats"]
 
 
-def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted:
+def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> FittedWeights:
     """Keeps the epoch with the lowest validation loss, and scores the test part, or without one the validation part."""
     recipe, data, last = job.recipe, job.data, job.network.layers[-1]
     network = job.network.clone(classes=len(data.classes))
@@ -108,4 +108,4 @@ def fit_last_block(job: Job, shares: tuple[float, ...] = PAPER_SHARES) -> Fitted
     chosen: dict[str, Any] = {"epoch": plateau.best(history) + 1, "epochs": len(history), "temperature": 1 / factor}
     scored, chosen["scored_on"] = (test, "test") if len(test) else (validation, "validation")
     logits = score(params, statistics, frozen_maps(test))[1] if len(test) else logits
-    return Fitted(variables, head, scored, softmax(factor * logits + bias, 1), chosen)
+    return FittedWeights(variables, head, scored, softmax(factor * logits + bias, 1), chosen)

@@ -9,7 +9,7 @@ Preset = Literal["features", "paper", "paper-mixup-only"]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SprayRecipe:
     # "features": small heads on the frozen network, with jitter. "last-block": the paper's fine-tuning.
     method: Literal["features", "last-block"] = "features"
     weights: str = "timm/resnet50.a1_in1k"  # a name on the Hugging Face hub, or a safetensors file
@@ -39,17 +39,17 @@ class Recipe:
                 raise InputError(f"{name} must not be negative, and is {getattr(self, name)}")
         if self.size % 32 or not 32 <= self.size <= 1024:
             raise InputError(f"size must be a multiple of 32 up to 1024, not {self.size}")
-        if self.method == "features" and self.epochs != Recipe.epochs:
+        if self.method == "features" and self.epochs != SprayRecipe.epochs:
             raise InputError("--epochs is for --preset paper")
         if self.crop and (min(self.crop[:2]) < 0 or min(self.crop[2:]) < 1):
             raise InputError(f"--crop takes the left, top, width and height in pixels, not {self.crop}")
 
 
-_PAPER = Recipe(
+_PAPER = SprayRecipe(
     "last-block", "timm/resnet50.tv_in1k", rotation=20.0, shift=0.2, flip=True, batch=32, learning_rate=1e-3
 )
-PRESETS: dict[Preset, Recipe] = {
-    "features": Recipe(),
+PRESETS: dict[Preset, SprayRecipe] = {
+    "features": SprayRecipe(),
     "paper": _PAPER,
     "paper-mixup-only": replace(_PAPER, rotation=0.0, shift=0.0, flip=False),  # the best row of its Table 4
 }

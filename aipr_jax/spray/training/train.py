@@ -20,10 +20,10 @@ from aipr_jax.spray.pretrained import load_resnet
 from aipr_jax.spray.scoring.report import check_scores_folder, write_scores
 from aipr_jax.spray.scoring.scores import Scores, score
 from aipr_jax.spray.training.features import cache_maps, fit_features
-from aipr_jax.spray.training.fitting import Fitted, Job
+from aipr_jax.spray.training.fitting import FittedWeights, Job
 from aipr_jax.spray.training.folder import open_folder
 from aipr_jax.spray.training.last_block import PAPER_SHARES, fit_last_block
-from aipr_jax.spray.training.recipe import PRESETS, Recipe
+from aipr_jax.spray.training.recipe import PRESETS, SprayRecipe
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _NEGLECTED = 0.25  # recall
 _judge_maps = jax.jit(judge_maps)
 
 
-def _prepare(data: Data, out: Path | str, recipe: Recipe, on_progress: Progress) -> Job:
+def _prepare(data: Data, out: Path | str, recipe: SprayRecipe, on_progress: Progress) -> Job:
     source = "the data" if isinstance(data, Dataset) else data
     if not isinstance(data, Dataset):
         if Path(data).is_dir() and Path(out).resolve().is_relative_to(Path(data).resolve()):
@@ -67,7 +67,7 @@ def _refuse_trainings_folder(out: Path) -> None:
         raise InputError(f"{out} holds a training's own scores: choose another folder")
 
 
-def _classifier(job: Job, fitted: Fitted) -> Classifier:
+def _classifier(job: Job, fitted: FittedWeights) -> Classifier:
     data = job.data
     training = {
         "recipe": asdict(job.recipe),
@@ -93,7 +93,7 @@ def _classifier(job: Job, fitted: Fitted) -> Classifier:
 def train_classifier(
     data: Data,
     out: Path | str,
-    recipe: Recipe = PRESETS["features"],
+    recipe: SprayRecipe = PRESETS["features"],
     on_progress: Progress = quiet,
 ) -> tuple[Classifier, Scores]:
     """Trains, resuming from any checkpoints in `out`, and scores on held-out recordings.
@@ -119,7 +119,7 @@ def train_classifier(
 def cross_validate(
     data: Data,
     out: Path | str,
-    recipe: Recipe = PRESETS["features"],
+    recipe: SprayRecipe = PRESETS["features"],
     folds: int | None = None,
     on_progress: Progress = quiet,
 ) -> Scores:

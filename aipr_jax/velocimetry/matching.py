@@ -20,7 +20,7 @@ _SMOOTH = 0.06  # spacings of scatter, below which a stranger lies within three 
 _COMPANY = 0.33  # share of its neighbours that are matched too. Where the flow is lost, a tenth are by chance
 
 
-def match_frames(pair: FramePair, *, max_shift: float | None = None) -> Matches:
+def match_pair(pair: FramePair, *, max_shift: float | None = None) -> Matches:
     """Pairs the particles one to one.
 
     A vote finds the main motion, within a reach that grows up to `max_shift` voxels, and the matches spread along it.

@@ -13,7 +13,7 @@ from scipy.special import expit
 Wall = Literal["lens", "window", "cylinder"]  # "lens" has none
 
 _GLASS = 1.49  # refractive index of acrylic. The wall's fitted thickness makes up for another
-# Each parameter's usual value and standard deviation. Lengths are in `Optics.size`, and pixels in `Optics.reach`.
+# Each parameter's usual value and standard deviation. Lengths are in the camera's `size`, and pixels in its `reach`.
 _LENS = {
     **dict.fromkeys(("turn_x", "turn_y", "turn_z", "shift_x", "shift_y", "log_zoom"), (0.0, 10.0)),
     "log_distance": (2.3, 1.5),  # as it appears through the wall
@@ -68,7 +68,7 @@ def _meet(
     return start + path * rays, _unit(normal - curvature * (across + path * rays_across))
 
 
-class Optics(NamedTuple):
+class PhysicalCamera(NamedTuple):
     wall: Wall
     values: np.ndarray  # (parameters,) in the order of `NAMES`
     centre: np.ndarray  # (3,) of the markers, in world units
@@ -82,10 +82,10 @@ class Optics(NamedTuple):
     def __call__(self, name: str) -> float:
         return float(self.values[NAMES.index(name)])
 
-    def with_values(self, **values: float) -> "Optics":
+    def with_values(self, **values: float) -> "PhysicalCamera":
         return self._replace(values=np.array([values.get(name, self(name)) for name in NAMES]))
 
-    def with_free(self, indices: np.ndarray, own: np.ndarray) -> "Optics":
+    def with_free(self, indices: np.ndarray, own: np.ndarray) -> "PhysicalCamera":
         values = self.values.copy()
         values[indices] = own
         return self._replace(values=values)

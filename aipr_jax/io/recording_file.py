@@ -11,7 +11,7 @@ import numpy as np
 from aipr_jax.errors import InputError
 
 
-class Recording(NamedTuple):
+class RecordingFile(NamedTuple):
     frames: int
     pixels: int  # per frame
     read: Callable[[int], np.ndarray]  # counts, top row first: (rows, columns) or (rows, columns, 3); may be masked

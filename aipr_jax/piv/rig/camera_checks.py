@@ -16,7 +16,7 @@ _STRETCHED = 1.15  # a liquid's uncertain refractive index accounts for less
 _EVIDENCE = 12.0  # fall of −2 log likelihood: 3.5 standard deviations
 
 
-class Fitted(NamedTuple):
+class FittedCamera(NamedTuple):
     source: str
     fit: MarkerFit
     markers: Markers  # without outliers
@@ -24,13 +24,13 @@ class Fitted(NamedTuple):
     mirrored: bool
 
 
-def left_handed(cameras: Sequence[Fitted]) -> tuple[list[int], list[int]]:
+def left_handed(cameras: Sequence[FittedCamera]) -> tuple[list[int], list[int]]:
     """The numbers of the cameras that show the axes to be left-handed, and of those that show them right-handed."""
     hands = [handedness(own.fit.camera, own.markers.points.mean(0)) * (-1) ** own.mirrored for own in cameras]
     return [j for j, hand in enumerate(hands, 1) if hand < 0], [j for j, hand in enumerate(hands, 1) if hand > 0]
 
 
-def crooked_planes(cameras: Sequence[Fitted]) -> Iterator[str]:
+def crooked_planes(cameras: Sequence[FittedCamera]) -> Iterator[str]:
     for own in cameras:
         offsets = plane_offsets(own.fit, own.markers.points, own.markers.pixels)
         if max(offsets.values(), default=0) > _BESIDE:
@@ -41,13 +41,13 @@ def crooked_planes(cameras: Sequence[Fitted]) -> Iterator[str]:
             )
 
 
-def mislabelled(cameras: Sequence[Fitted]) -> Iterator[str]:
+def mislabelled(cameras: Sequence[FittedCamera]) -> Iterator[str]:
     for own in cameras:
         if not suits_a_lens(own.fit, own.markers.points, own.markers.pixels, own.image_shape):
             yield f"{own.source}: no lens would see the points where they were found; check --points, and any picks"
 
 
-def wrong_scale(cameras: Sequence[Fitted], lengths: str) -> Iterator[str]:
+def wrong_scale(cameras: Sequence[FittedCamera], lengths: str) -> Iterator[str]:
     """`lengths` are the options that state the target's size."""
     sides = [np.linalg.svd(own.fit.camera.jacobian(own.markers.points.mean(0)), compute_uv=False) for own in cameras]
     if all(wide < _SQUARE * narrow for wide, narrow in sides):

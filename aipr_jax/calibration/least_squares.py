@@ -15,7 +15,7 @@ class Prior(NamedTuple):
     spread: np.ndarray  # (unknowns,) standard deviations
 
 
-def descend(
+def fit_with_priors(
     misses: Callable[[np.ndarray], np.ndarray],
     slopes: Callable[[np.ndarray], np.ndarray],
     values: np.ndarray,

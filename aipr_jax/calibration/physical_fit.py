@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from aipr_jax.calibration.descent import STEPS, Prior, descend
-from aipr_jax.calibration.optics import COUNTS, NAMES, SPREAD, USUAL, Optics
+from aipr_jax.calibration.least_squares import STEPS, Prior, fit_with_priors
+from aipr_jax.calibration.physical_camera import COUNTS, NAMES, SPREAD, USUAL, PhysicalCamera
 
 EXACT = 1e-4  # pixels: no marker is taken to be better
 _FOR_STARTS = 100, 10  # markers, and steps, after which starts are compared
@@ -19,32 +19,34 @@ def affine_view(points: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 def first_optics(
     points: np.ndarray, pixels: np.ndarray, view: np.ndarray, image_shape: tuple[int, ...] | None
-) -> list[Optics]:
+) -> list[PhysicalCamera]:
     """The two cameras that resemble a (2, 3) parallel `view`: in a right-handed world, and in a left-handed one."""
     left, strengths, right = np.linalg.svd(view, full_matrices=False)
     centre, across = points.mean(0), left @ right
     size = float(np.sqrt(((points - centre) ** 2).sum(1).mean()))
     corners = np.array([[0, 0], image_shape[::-1]] if image_shape else [pixels.min(0), pixels.max(0)])
     frame = size * strengths[1], pixels.mean(0), corners.mean(0), float(np.linalg.norm(np.ptp(corners, axis=0)) / 2)
-    return [Optics("lens", USUAL, centre, size, np.r_[across, [way * np.cross(*across)]], *frame) for way in (1, -1)]
+    return [
+        PhysicalCamera("lens", USUAL, centre, size, np.r_[across, [way * np.cross(*across)]], *frame) for way in (1, -1)
+    ]
 
 
-def free_parameters(optics: Optics, stretch: bool = False) -> np.ndarray:
+def free_parameters(optics: PhysicalCamera, stretch: bool = False) -> np.ndarray:
     return np.array([*range(COUNTS[optics.wall]), *[NAMES.index("log_stretch")] * stretch])
 
 
 def adjust(
-    optics: Optics,
+    optics: PhysicalCamera,
     points: np.ndarray,
     pixels: np.ndarray,
     *,
     least_noise: float = EXACT,
     stretch: bool = False,
     steps: int = STEPS,
-) -> tuple[Optics, float]:
+) -> tuple[PhysicalCamera, float]:
     """The likeliest optics near these, and their cost: −2 log of that likelihood. `stretch` frees the scale of z."""
     free = free_parameters(optics, stretch)
-    values, cost = descend(
+    values, cost = fit_with_priors(
         lambda own: optics.with_free(free, own).misses(points, pixels).ravel(),
         lambda own: optics.with_free(free, own).slopes(points, pixels, free),
         optics.values[free],
@@ -62,12 +64,12 @@ def some_of(count: int, most: int) -> np.ndarray:
 
 def physical_cameras(
     points: np.ndarray, pixels: np.ndarray, image_shape: tuple[int, ...] | None, *, stretch: bool = False
-) -> Iterator[tuple[Optics, float]]:
+) -> Iterator[tuple[PhysicalCamera, float]]:
     """`adjust`'s best result with no wall, then with a flat window, then with a cylinder."""
     view, few = affine_view(points, pixels), some_of(len(points), _FOR_STARTS[0])
     both = first_optics(points, pixels, view, image_shape)
 
-    def best(starts: Iterable[Optics]) -> tuple[Optics, float]:
+    def best(starts: Iterable[PhysicalCamera]) -> tuple[PhysicalCamera, float]:
         tried = (adjust(start, points[few], pixels[few], stretch=stretch, steps=_FOR_STARTS[1]) for start in starts)
         return adjust(min(tried, key=lambda own: own[1])[0], points, pixels, stretch=stretch)
 
@@ -90,7 +92,9 @@ def physical_cameras(
     )
 
 
-def leverages(optics: Optics, points: np.ndarray, pixels: np.ndarray, elsewhere: np.ndarray) -> list[np.ndarray]:
+def leverages(
+    optics: PhysicalCamera, points: np.ndarray, pixels: np.ndarray, elsewhere: np.ndarray
+) -> list[np.ndarray]:
     """The fitted camera's variance, in that of one marker: (n, 2) at the markers, and (m, 2) at other (m, 3) points."""
     free, seen = free_parameters(optics), optics.project(elsewhere)
     known = np.isfinite(seen).all(1)

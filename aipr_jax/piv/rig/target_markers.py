@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aipr_jax.calibration.physical import some_of
+from aipr_jax.calibration.physical_fit import some_of
 from aipr_jax.calibration.targets.boards import charuco_corners, checkerboard_corners, recognise_charuco
 from aipr_jax.calibration.targets.bundle import adjust_bundle
 from aipr_jax.calibration.targets.shaped import find_points, misplaced_pick, suits_mirror_image, views_from_picks

@@ -7,7 +7,7 @@ from scipy.optimize import least_squares
 
 from aipr_jax.calibration.approximation import approximate
 from aipr_jax.calibration.markers import surroundings
-from aipr_jax.calibration.whereabouts import Whereabouts, locate_particles
+from aipr_jax.calibration.particle_region import Whereabouts, locate_particles
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.epipolar import Spots
 from aipr_jax.geometry.grid import box_lattice

@@ -31,7 +31,7 @@ _LESSON = 2000  # blobs per camera from which the odds are learned each time
 _SURE = 0.2  # chance of being a ghost, up to which a particle is used
 
 
-class Correction(NamedTuple):
+class CameraCorrection(NamedTuple):
     result: SelfCalibration
     fitted: list[int]  # frames
     judged: list[int]
@@ -91,7 +91,9 @@ def _rematch(experiment: Experiment, sample: Sequence[np.ndarray], fitting: Sequ
     return rematch
 
 
-def _attempt(experiment: Experiment, selected: range, cleaner: Cleaner, sample: Sequence[np.ndarray]) -> Correction:
+def _attempt(
+    experiment: Experiment, selected: range, cleaner: Cleaner, sample: Sequence[np.ndarray]
+) -> CameraCorrection:
     frame = max(map(cleaner, sample[:: -(-len(sample) // 3)]), key=lambda own: own.spots.min())
     seeding = measure_seeding(frame.above, cleaner.valid, cleaner.region, frame.levels)
     cameras, grid = experiment.cameras, experiment.grid
@@ -115,7 +117,7 @@ def _attempt(experiment: Experiment, selected: range, cleaner: Cleaner, sample: 
         _check_each_left_out(cameras, experiment, halves, middle, spots_of)
         raise
     check_synchrony(middle, spots_of, result.cameras, grid)
-    return Correction(result, fitting, judging)
+    return CameraCorrection(result, fitting, judging)
 
 
 def _check_each_left_out(
@@ -131,7 +133,7 @@ def _check_each_left_out(
         check_synchrony(index, spots_of, [*others[:j], cameras[j], *others[j:]], experiment.grid)
 
 
-def correct_cameras(experiment: Experiment, selected: range) -> Correction:
+def correct_cameras(experiment: Experiment, selected: range) -> CameraCorrection:
     """On the `selected` frames, of which a quarter only judge the result.
 
     Until the cameras agree, particles at rest cannot be told from fixed light. A long recording loses little with
