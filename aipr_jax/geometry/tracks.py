@@ -1,11 +1,31 @@
 """Particle tracks, as one table."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-@dataclass(frozen=True)
+# What each field of `Tracks` is called in a table.
+COLUMNS = {
+    "track": ("track",),
+    "frame": ("frame",),
+    "t": ("t",),
+    "position": ("x", "y", "z"),
+    "velocity": ("u", "v", "w"),
+    "acceleration": ("ax", "ay", "az"),
+    "position_sigma": ("x_sigma", "y_sigma", "z_sigma"),
+    "velocity_sigma": ("u_sigma", "v_sigma", "w_sigma"),
+    "acceleration_sigma": ("ax_sigma", "ay_sigma", "az_sigma"),
+    "intensity": ("intensity",),
+    "measured": ("x_measured", "y_measured", "z_measured"),
+}
+
+
+@dataclass(frozen=True, repr=False)
 class Tracks:
     """A row for each particle and frame, in any order. Lengths are world units; times are seconds, or else frames.
 
@@ -28,5 +48,54 @@ class Tracks:
         return len(self.track)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Tracks":
-        columns = {field.name: getattr(self, field.name) for field in fields(self)}
-        return Tracks(**{name: column[rows] for name, column in columns.items() if column is not None})
+        return Tracks(**{name: values[rows] for name, values in self.arrays().items()})
+
+    def __repr__(self) -> str:
+        frames = f", frames {self.frame.min()} to {self.frame.max()}" if len(self) else ""
+        smoothed = ", with velocities" * (self.velocity is not None)
+        return f"Tracks({len(np.unique(self.track))} tracks, {len(self)} rows{frames}{smoothed})"
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The fields that are not None."""
+        return {field.name: values for field in fields(self) if (values := getattr(self, field.name)) is not None}
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """(n,) arrays, named as in a result's tracks/."""
+        arrays = self.arrays()
+        return {
+            column: arrays[name][:, axis] if len(columns) > 1 else arrays[name]
+            for name, columns in COLUMNS.items()
+            if name in arrays
+            for axis, column in enumerate(columns)
+        }
+
+    @classmethod
+    def from_columns(cls, table: Mapping[str, np.ndarray]) -> "Tracks":
+        """The inverse of `columns`. Further columns are passed over."""
+        return cls(
+            **{
+                name: np.column_stack([table[own] for own in columns]) if len(columns) > 1 else table[columns[0]]
+                for name, columns in COLUMNS.items()
+                if all(own in table for own in columns)
+            }
+        )
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A table of `columns`."""
+        import pandas as pd
+
+        return pd.DataFrame(self.columns())
+
+
+def join_tracks(parts: Iterable[Tracks]) -> Tracks:
+    """The rows of all parts, with their track numbers as they are. What only some parts have is NaN in the others."""
+    tables = [part.arrays() for part in parts]
+    if not tables:
+        return Tracks(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0), np.zeros((0, 3)))
+    tables = [table for table in tables if len(table["track"])] or tables
+    shapes = {name: values.shape[1:] for table in tables for name, values in table.items()}
+
+    def filled(table: dict[str, np.ndarray], name: str) -> np.ndarray:
+        return table[name] if name in table else np.full((len(table["track"]), *shapes[name]), np.nan)
+
+    return Tracks(**{name: np.concatenate([filled(table, name) for table in tables]) for name in shapes})
