@@ -34,15 +34,26 @@ def wide_jit(*static: str) -> Callable[[Callable[..., Tree]], Callable[..., Tree
     return decorate
 
 
+def on_cpu() -> bool:
+    """Whether arrays live on a CPU. For sizes and host code; compiled code asks `lax.platform_dependent`."""
+    return jax.default_backend() == "cpu"
+
+
+def _through_idle_loop(values: Tree) -> Tree:
+    never = lax.optimization_barrier(0)
+    return lax.fori_loop(0, never, lambda _, tree: jax.tree.map(lambda array: array * array, tree), values)
+
+
 @jax.custom_jvp
+@jax.jit(inline=True)  # traced once for each shape
 def materialise(values: Tree) -> Tree:
     """The same arrays, stored in memory rather than worked out again inside whatever reads them.
 
     XLA's CPU compiler drops `optimization_barrier` before it fuses, and then recomputes an input for each of the
-    neighbours that a stencil reads. It does not fuse across a loop, even one that never runs.
+    neighbours that a stencil reads. It does not fuse across a loop, even one that never runs. On a GPU such a loop
+    would wait for the host, and the barrier holds.
     """
-    never = lax.optimization_barrier(0)
-    return lax.fori_loop(0, never, lambda _, tree: jax.tree.map(lambda array: array * array, tree), values)
+    return lax.platform_dependent(values, cpu=_through_idle_loop, default=lax.optimization_barrier)
 
 
 @materialise.defjvp
