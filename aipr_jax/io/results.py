@@ -16,13 +16,14 @@ _REDO = "If aipr_jax made it, delete it and reconstruct again"
 _CONVENTIONS = "Coordinates are voxel centres on the calibration's own axes. Intensity is relative."
 
 
-def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: str) -> None:
-    """netCDF-4 with `intensity (z, y, x)`, coordinates and units."""
+def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: str, frame: int = 0) -> None:
+    """netCDF-4 with `intensity (z, y, x)`, coordinates and units, and the `frame` along which xarray joins files."""
     with hdf5_stream(path) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update(
             format_version=FORMAT_VERSION, method=method, voxel_size=grid.voxel_size, comment=_CONVENTIONS
         )
-        file.dimensions = dict(zip("zyx", grid.shape, strict=True))
+        file.dimensions = dict(zip(("z", "y", "x", "frame"), (*grid.shape, 1), strict=True))
+        file.create_variable("frame", ("frame",), data=[frame])
         for axis, name in enumerate("xyz"):
             file.create_variable(name, (name,), data=grid.coordinates(axis)).attrs["units"] = unit
         intensity = file.create_variable("intensity", ("z", "y", "x"), np.float32)
@@ -32,7 +33,7 @@ def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: 
 
 
 def read_volume(path: Path | str) -> tuple[np.ndarray, Grid]:
-    """What `write_volume` stored."""
+    """The (z, y, x) float32 intensities in a result's volume_*.nc, and their grid."""
     try:
         with h5netcdf.File(path) as file:
             check_version(file.attrs["format_version"], FORMAT_VERSION, path)
@@ -43,7 +44,7 @@ def read_volume(path: Path | str) -> tuple[np.ndarray, Grid]:
 
 
 def read_particles(path: Path | str) -> Particles:
-    """What `write_particles` stored."""
+    """A result's particles_*.csv, in world units."""
     try:
         header, *lines = Path(path).read_text(encoding="utf-8-sig").splitlines() or [""]
         if not header.startswith("x,y,z,intensity"):

@@ -20,7 +20,7 @@ _SHIPPED = Path(__file__).parents[1] / "weights"
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """Trained weights for `aipr` or `aipr-loop`, from `load_model` or `train_model`. Give it to `prepare` as `model`."""
+    """Weights for `aipr` or `aipr-loop`, from `load_model` or `train_model`. `prepare` takes it as `model`."""
 
     method: str  # "aipr" or "aipr-loop"
     stages: tuple[Any, ...]  # each network's Flax variables, or one `OwnNetwork`; "aipr" has one stage
