@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,13 @@ class Tracks:
         smoothed = ", with velocities" * (self.velocity is not None)
         return f"Tracks({len(np.unique(self.track))} tracks, {len(self)} rows{frames}{smoothed})"
 
+    def time_step(self) -> float | None:
+        """The usual time from one frame to the next along a track; None if no track has two rows."""
+        order = np.lexsort((self.frame, self.track))
+        linked = (np.diff(self.track[order]) == 0) & (np.diff(self.frame[order]) > 0)
+        steps = np.diff(self.t[order])[linked] / np.diff(self.frame[order])[linked]
+        return float(np.median(steps)) if len(steps) else None
+
     def arrays(self) -> dict[str, np.ndarray]:
         """The fields that are not None."""
         return {field.name: values for field in fields(self) if (values := getattr(self, field.name)) is not None}
@@ -85,6 +92,33 @@ class Tracks:
         import pandas as pd
 
         return pd.DataFrame(self.columns())
+
+
+class TrackSpans(NamedTuple):
+    """(tracks,) arrays, in order of the tracks' numbers."""
+
+    track: np.ndarray
+    rows: np.ndarray
+    start: np.ndarray  # the time of the first row
+    end: np.ndarray
+
+    def place(self, track: np.ndarray) -> np.ndarray:
+        """Where tracks of these numbers stand in the arrays."""
+        return np.searchsorted(self.track, track)
+
+
+def track_spans(parts: Iterable[Tracks]) -> TrackSpans:
+    """How long each track is, with one part in memory at a time."""
+
+    def merged(spans: TrackSpans) -> TrackSpans:
+        order = np.argsort(spans.track, kind="stable")
+        track, first = np.unique(spans.track[order], return_index=True)
+        ways = zip((np.add, np.minimum, np.maximum), spans[1:], strict=True)
+        return TrackSpans(track, *(way.reduceat(values[order], first) for way, values in ways))
+
+    each = [merged(TrackSpans(part.track, np.ones(len(part), np.int64), part.t, part.t)) for part in parts]
+    nothing = TrackSpans(*np.zeros((2, 0), np.int64), *np.zeros((2, 0)))
+    return merged(TrackSpans(*map(np.concatenate, zip(nothing, *each, strict=True))))
 
 
 def join_tracks(parts: Iterable[Tracks]) -> Tracks:

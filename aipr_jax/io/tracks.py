@@ -20,8 +20,8 @@ PART_NAME = re.compile(r"frames_(\d+)\.parquet")
 _KEY = b"aipr_jax"
 _GROUP_ROWS = 2**17  # the least that is read at a time
 # float32 would blur times, and small steps far from the origin.
-_TYPES = {"track": pa.int64(), "frame": pa.int64(), "t": pa.float64()}
-_TYPES |= {"position": pa.float64(), "measured": pa.float64()}
+_WIDE = {"track": np.int64, "frame": np.int64, "t": np.float64, "position": np.float64, "measured": np.float64}
+_TYPES = {column: _WIDE.get(name, np.float32) for name, own in COLUMNS.items() for column in own}
 
 
 class TracksSummary(NamedTuple):
@@ -31,6 +31,15 @@ class TracksSummary(NamedTuple):
     time_unit: str  # "s" or "frame"
     frames: range  # from the first to the last that has a row
     rows: int
+    columns: tuple[str, ...] = ()  # that are not left empty
+
+    def chosen(self, frames: slice, folder: Path | str) -> range:
+        """Those of its frames whose numbers are in the slice. There must be some."""
+        start, stop = frames.start or 0, self.frames.stop if frames.stop is None else frames.stop
+        if not (chosen := range(max(start, self.frames.start), min(stop, self.frames.stop))):
+            known = f"only in frames {self.frames.start} to {self.frames.stop - 1}" if self.frames else "in no frame"
+            raise InputError(f"{folder} has tracks {known}")
+        return chosen
 
 
 def part_path(folder: Path, first_frame: int) -> Path:
@@ -38,17 +47,20 @@ def part_path(folder: Path, first_frame: int) -> Path:
     return folder / "tracks" / f"frames_{first_frame:06d}.parquet"
 
 
+def stored_table(tracks: Tracks) -> pa.Table:
+    """With every column, left empty where `tracks` lacks it or has NaN."""
+    columns, unknown = tracks.columns(), np.full(len(tracks), np.nan)
+    return pa.table(
+        {name: pa.array(columns.get(name, unknown).astype(kind), from_pandas=True) for name, kind in _TYPES.items()}
+    )
+
+
 def write_tracks(path: Path, tracks: Tracks, unit: str, time_unit: str) -> None:
-    """Writes one part, in order of frame. Every part has every column, left empty where `tracks` lacks it."""
-    columns = tracks[np.argsort(tracks.frame, kind="stable")].columns()
-    types = {column: _TYPES.get(name, pa.float32()) for name, own in COLUMNS.items() for column in own}
-    arrays = {
-        name: pa.array(columns[name]).cast(kind, safe=False) if name in columns else pa.nulls(len(tracks), kind)
-        for name, kind in types.items()
-    }
-    about = {"format_version": FORMAT_VERSION, "unit": unit, "time_unit": time_unit, "columns": list(columns)}
+    """Writes one part, in order of frame. `time_unit` is "s" or "frame"."""
+    about = {"format_version": FORMAT_VERSION, "unit": unit, "time_unit": time_unit, "columns": list(tracks.columns())}
+    table = stored_table(tracks[np.argsort(tracks.frame, kind="stable")])
     with replacing(path) as partial:  # its name begins with a dot, so pandas passes over it
-        table = pa.table(arrays, metadata={_KEY: json.dumps(about)})
+        table = table.replace_schema_metadata({_KEY: json.dumps(about)})
         pq.write_table(table, partial, row_group_size=_GROUP_ROWS, use_dictionary=False, compression="zstd")
 
 
@@ -74,16 +86,26 @@ def read_tracks(folder: Path | str, frames: range | None = None) -> Tracks:
 
 def summarise_tracks(folder: Path | str) -> TracksSummary:
     """Reads no rows."""
-    units, ends, rows = set(), [], 0
+    units, columns, ends, rows = set(), set(), [], 0
     for path in _some_parts(folder):
         with _opened(path) as (file, about):
             units.add((about["unit"], about["time_unit"]))
+            columns.update(about["columns"])
             ends += [end for span in _frame_spans(file).values() for end in span]
             rows += file.metadata.num_rows
     if len(units) > 1:
         raise InputError(f"{folder}: its tracks are in different units, so they are not of one run")
     unit, time_unit = units.pop()
-    return TracksSummary(unit, time_unit, range(min(ends, default=0), max(ends, default=-1) + 1), rows)
+    frames = range(min(ends, default=0), max(ends, default=-1) + 1)
+    return TracksSummary(unit, time_unit, frames, rows, tuple(name for name in _TYPES if name in columns))
+
+
+def is_own_part(path: Path) -> bool:
+    """False for another program's Parquet file. A damaged one counts as ours, to be named when it is read."""
+    try:
+        return _KEY in (pq.read_schema(path).metadata or {})
+    except (pa.ArrowException, OSError):
+        return True
 
 
 def _first_frame(path: Path) -> int:
