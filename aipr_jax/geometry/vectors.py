@@ -1,12 +1,18 @@
 """Vectors on a grid."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.grid import Grid
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
 
 MAX_VECTORS = 2**25
 
@@ -18,21 +24,61 @@ class Flag(IntEnum):
     MASKED = 3  # no particles, or not seen by the cameras: NaN
 
 
-@dataclass(frozen=True)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
 class VectorField:
-    grid: Grid  # a vector stands at the centre of each of its voxels
+    """Displacements or velocities on a regular grid. It is a JAX pytree, whose grid is static.
+
+    >>> still = np.zeros((2, 3, 4, 3))
+    >>> flow = VectorField(Grid.centred((2, 3, 4)), still + [1, 0, 0], still, np.zeros((2, 3, 4), np.int8))
+    >>> float(flow.per_second(0.5).to_xarray().u.mean())
+    2.0
+    """
+
+    grid: Grid = field(metadata={"static": True})  # a vector stands at the centre of each of its voxels
     vectors: np.ndarray  # (z, y, x, 3) along x, y, z; in the grid's unit of length, per frame or per second
     sigma: np.ndarray  # (z, y, x, 3) their standard uncertainty
     flag: np.ndarray  # (z, y, x) int8 `Flag`
+    gradient: np.ndarray | None = None  # (z, y, x, 3, 3) of a fitted field: [i, j] is component i's slope along axis j
+    pressure: np.ndarray | None = None  # (z, y, x) Pa, up to a constant
+    pressure_sigma: np.ndarray | None = None
+
+    def __repr__(self) -> str:
+        counts = " × ".join(map(str, self.grid.counts))
+        return f"VectorField({counts} vectors along x, y, z, {self.grid.voxel_size:g} apart)"
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """(z, y, x) arrays, named as in velocity.nc: `u`, `v`, `w`, their sigmas, `flag`, and any pressure."""
+        parts = ("", self.vectors), ("_sigma", self.sigma)
+        arrays = {name + suffix: own[..., axis] for suffix, own in parts for axis, name in enumerate("uvw")}
+        return arrays | {"flag": self.flag} | self.pressures()
+
+    def pressures(self) -> dict[str, np.ndarray]:
+        """The pressure and its sigma by name, if there are any."""
+        return {name: own for name in ("pressure", "pressure_sigma") if (own := getattr(self, name)) is not None}
+
+    def to_xarray(self) -> "xr.Dataset":
+        """The `columns`, with their coordinates."""
+        import xarray as xr
+
+        coordinates = {name: self.grid.coordinates(axis) for axis, name in enumerate("xyz")}
+        return xr.Dataset({name: (tuple("zyx"), np.asarray(own)) for name, own in self.columns().items()}, coordinates)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """A row for each vector: `x`, `y`, `z` and the `columns`."""
+        table = self.to_xarray().to_dataframe().reset_index()
+        return table[["x", "y", "z", *table.columns[3:]]]
 
     def per_second(self, dt: float) -> "VectorField":
         """A displacement over `dt` seconds as a velocity."""
-        return replace(self, vectors=self.vectors / dt, sigma=self.sigma / dt)
+        gradient = None if self.gradient is None else self.gradient / dt
+        return replace(self, vectors=self.vectors / dt, sigma=self.sigma / dt, gradient=gradient)
 
     def flagged(self, where: np.ndarray, flag: Flag) -> "VectorField":
         """Without the vectors at a (z, y, x) mask."""
-        vectors, sigma = (np.where(where[..., None], np.nan, array) for array in (self.vectors, self.sigma))
-        return VectorField(self.grid, vectors, sigma, np.where(where, flag, self.flag).astype(np.int8))
+        arrays = {name: own for name, own in vars(self).items() if name not in ("grid", "flag") and own is not None}
+        arrays = {name: np.where(where.T, np.nan, own.T).T for name, own in arrays.items()}
+        return VectorField(self.grid, flag=np.where(where, flag, self.flag).astype(np.int8), **arrays)
 
 
 def vector_grid(grid: Grid, spacing: int) -> Grid:

@@ -6,7 +6,12 @@ from aipr_jax.geometry.vectors import VectorField
 
 
 def gradient(field: VectorField) -> np.ndarray:
-    """(z, y, x, 3, 3), with [i, j] the slope of component i along axis j: central, or one-sided beside a gap."""
+    """(z, y, x, 3, 3), with [i, j] the slope of component i along axis j.
+
+    It is the fitted field's own if there is one, and else of central differences, or one-sided ones beside a gap.
+    """
+    if field.gradient is not None:
+        return field.gradient
     slopes = []
     for axis in (2, 1, 0):
         steps = np.diff(field.vectors, axis=axis, prepend=np.nan, append=np.nan) / field.grid.voxel_size

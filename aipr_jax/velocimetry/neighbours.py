@@ -22,14 +22,15 @@ def nearest(
 ) -> tuple[np.ndarray, np.ndarray]:
     """(n, count) distances and indices of the tree's points, but for the `skip` closest.
 
-    Where there are too few that no solid parts from a place, the last distances are infinite.
+    Where there are too few that no solid parts from a place, the last distances are infinite. A fourth
+    coordinate is time.
     """
 
     def query(places: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         distance, index = tree.query(places, range(1 + skip, count + 1 + skip), workers=-1)
         index = np.minimum(index, tree.n - 1)
         if solids:
-            distance[parted(solids, places[:, None], tree.data[index])] = np.inf
+            distance[parted(solids, places[:, None, :3], tree.data[index, :3])] = np.inf
         return distance, index
 
     distance, index = query(places, count)

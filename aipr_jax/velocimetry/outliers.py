@@ -1,12 +1,18 @@
 """The normalised median test (Westerweel and Scarano 2005). Displacements are in voxels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy.spatial import KDTree
 
+from aipr_jax.geometry.solids import Solid
 from aipr_jax.parallel import cores, in_threads
+from aipr_jax.velocimetry.neighbours import nearest
 
 _NOISE = 0.1  # voxels
+MEDIAN_TEST = 4  # scatters of the neighbours, for single particles
+_COMPANY = 16  # neighbours among which one may depart from the rest likewise
+_LIKEWISE = 0.95, 0.5  # that is, with at least this cosine, and this share of the way
 
 
 def median_of(values: np.ndarray) -> np.ndarray:
@@ -23,6 +29,21 @@ def normalised_residual(vectors: np.ndarray, neighbours: np.ndarray) -> np.ndarr
     return np.linalg.norm(vectors - middle, axis=-1) / (
         median_of(np.linalg.norm(neighbours - middle, axis=-1)) + _NOISE
     )
+
+
+def moving_alone(places: np.ndarray, shifts: np.ndarray, solids: Sequence[Solid]) -> np.ndarray:
+    """(n,) which of the (n, 3) shifts fail the test, with no neighbour that departs likewise, as one would in a jet."""
+    if len(places) <= _COMPANY:
+        return np.zeros(len(places), bool)
+    around = shifts[nearest(KDTree(places), places, _COMPANY, solids, skip=1)[1].T]
+    alone = normalised_residual(shifts, around) > MEDIAN_TEST
+    middle = median_of(around[:, alone])
+    own, others = shifts[alone] - middle, around[:, alone] - middle
+    length = np.linalg.norm(own, axis=-1)
+    along = (own * others).sum(-1) / length
+    likewise = (along > _LIKEWISE[0] * np.linalg.norm(others, axis=-1)) & (along > _LIKEWISE[1] * length)
+    alone[alone] = ~likewise.any(0)
+    return alone
 
 
 def grid_neighbours(vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:

@@ -10,10 +10,9 @@ from scipy.spatial import KDTree
 
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest, particle_spacing
-from aipr_jax.velocimetry.outliers import normalised_residual
+from aipr_jax.velocimetry.outliers import MEDIAN_TEST, normalised_residual
 
 _RIDGE = np.diag([1e-9, 0.01, 0.01, 0.01])  # keeps a gradient finite among neighbours that lie in one plane
-_MEDIAN_TEST = 4  # scatters of the neighbours
 LEAST_SCATTER = 0.05  # voxels, about what the best reconstructions leave
 
 
@@ -84,4 +83,4 @@ def consistent(pair: FramePair, matches: Matches) -> np.ndarray:
     """(n,) which matches pass the normalised median test."""
     places, shifts = pair.first[matches.first], pair.shifts(matches)
     near = nearest(KDTree(places), places, NEIGHBOURS, pair.solids, skip=1)[1]
-    return normalised_residual(shifts, shifts[near.T]) < _MEDIAN_TEST
+    return normalised_residual(shifts, shifts[near.T]) < MEDIAN_TEST

@@ -14,7 +14,8 @@ from scipy.spatial import KDTree
 from aipr_jax.geometry.solids import Solid, parted
 from aipr_jax.parallel import cores, in_threads
 from aipr_jax.velocimetry.neighbours import nearest
-from aipr_jax.velocimetry.regression import NEAREST, Noise, covariance, estimate, falloff, with_noise
+from aipr_jax.velocimetry.regression import NEAREST, Noise, Regression, covariance, falloff, with_noise
+from aipr_jax.velocimetry.selection import Choice, Trial
 
 PATCH = 2.5  # particle spacings across
 _POOL, _TAUGHT = 600, 80  # particles around a patch, and those of them that its ellipsoid is fitted to
@@ -23,6 +24,8 @@ _LENGTHS = 0.3, 1.2, 30.0  # particle spacings: shortest, first and longest
 _NOISES = 3e-4, 0.02, 3.0  # likewise, as a share of the field's variance
 _FIRST_STEP = 0.2  # of the logarithm of a length, and half that of the noise
 _WITNESSES = 24  # particles that are left out in turn, to choose among the rounds
+_FOLDS = 6  # in which they are left out of the plain field
+_RECENT = 0.5  # particle spacings: the age up to which other frames' samples count as the instant's
 _BENEFIT = 0.8  # of the doubt for each later round, as a factor on its error
 _CLOSEST = 3  # particles whose misses count towards sigma
 _FITTED = 1.3  # times sigma, for the doubt about the ellipsoid itself; set on synthetic jets and vortices
@@ -78,39 +81,51 @@ def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> l
 
 
 def steered(
-    tree: KDTree, values: np.ndarray, nodes: np.ndarray, patch: np.ndarray, spacing: float, solids: Sequence[Solid]
+    choice: Choice, nodes: np.ndarray, patch: np.ndarray, plain: np.ndarray, solids: Sequence[Solid]
 ) -> np.ndarray:
-    """(2, n, 3) mean and sigma at (n, 3) nodes, each in the `patch` of that number, from the tree's (m, 3) values."""
+    """A `plain` (5, n, 3) estimate at (n, 3) nodes anew, in each `patch` whose particles are then better predicted."""
     members = np.split(np.argsort(patch, kind="stable"), np.cumsum(np.bincount(patch))[:-1])
-    result = np.empty((2, len(nodes), 3))
+    result, samples, spacing = plain.copy(), choice.samples, choice.samples.spacing
+    rows = np.arange(len(samples)) if samples.age is None else np.flatnonzero(abs(samples.age) < _RECENT * spacing)
+    tree, values, doubt = KDTree(samples.places[rows]), samples.values[rows], samples.doubt[rows]
 
     def fill(some: list[np.ndarray]) -> None:
         middles = np.array([nodes[own].mean(0) for own in some])
-        distance, pool = nearest(tree, middles, _POOL)
-        offsets, real = (tree.data[pool] - middles[:, None]) / spacing, np.isfinite(distance)
+        pool = nearest(tree, middles, min(_POOL, tree.n))[1]
+        offsets = (tree.data[pool] - middles[:, None]) / spacing
         sides = nodes[[own[len(own) // 2] for own in some], None]
-        rounds = _fit_patches(offsets, values[pool], real & ~parted(solids, sides, tree.data[pool]))
-        for own, near, has, tried in zip(some, pool, real, rounds, strict=True):
-            places, around = tree.data[near[has]], values[near[has]]
+        rounds = _fit_patches(offsets, values[pool], ~parted(solids, sides, tree.data[pool]))
+        for own, near, tried in zip(some, pool, rounds, strict=True):
+            around, witnesses = (tree.data[near], values[near], doubt[near]), near[:_WITNESSES]
             # An ellipsoid chooses the particles that it is fitted to, and can so stray from those of its own patch.
-            guesses = [_at(places[:_WITNESSES], places, around, one, spacing, solids, skip=1)[0] for one in tried]
-            errors = np.nansum(abs(np.array(guesses) - around[:_WITNESSES]), (1, 2)) * _BENEFIT ** np.arange(len(tried))
-            result[:, own] = _at(nodes[own], places, around, tried[errors.argmin()], spacing, solids)
+            guesses = np.array([_at(tree.data[witnesses], *around, one, spacing, solids, skip=1)[0] for one in tried])
+            errors = np.nansum(abs(guesses - values[witnesses]), (1, 2))
+            best = (errors * _BENEFIT ** np.arange(len(tried))).argmin()
+            if choice.model.freedom == 1 or errors[best] < _plain_error(choice, rows[witnesses], solids):
+                result[:, own] = _at(nodes[own], *around, tried[best], spacing, solids)
 
     list(in_threads(fill, [members[i : i + _BATCH] for i in range(0, len(members), _BATCH)], cores()))
     return result
+
+
+def _plain_error(choice: Choice, witnesses: np.ndarray, solids: Sequence[Solid]) -> float:
+    """Summed over these samples, of which a few are left out at a time. Steering forgoes what divergence tells."""
+    folds = witnesses[: len(witnesses) // _FOLDS * _FOLDS].reshape(-1, _FOLDS).T
+    trial = Trial(choice.samples, choice.samples.places[folds[:, 0]], folds, solids)
+    return float(trial.misses(choice.model)[0].sum())
 
 
 def _at(
     nodes: np.ndarray,
     places: np.ndarray,
     values: np.ndarray,
+    doubt: np.ndarray,
     scales: _Scales,
     spacing: float,
     solids: Sequence[Solid],
     skip: int = 0,
 ) -> np.ndarray:
-    """(2, n, 3) mean and sigma, from each node's nearest particles by the metric but for `skip`.
+    """(5, n, 3) field, slopes and sigma, from each node's nearest particles by the metric; (1, n, 3) if some `skip`.
 
     A smooth field overshoots beside a step, so the mean is held within the values. And it misses the particles on the
     step, so sigma includes by how much it misses the closest.
@@ -123,7 +138,11 @@ def _at(
     variance = values.var(1) + 1e-30
     shares = (scales.noise * variance.sum(1, keepdims=True) / variance).clip(*_NOISES[::2])
     targets = np.concatenate([0 * places[:, :1], places[:, :_CLOSEST]], 1)
-    mean, sigma = estimate(places, values, real, targets, Noise(shares, np.zeros(3)), False)
+    fit = Regression(places, values, np.where(real, doubt[near], np.inf), Noise(shares, np.zeros(3)), 1)
+    mean, *slopes = fit.motion(targets)
     held = mean[:, 0].clip(values.min(1), values.max(1))
+    if skip:
+        return held[None]
     missed = (((mean[:, 1:] - values[:, :_CLOSEST]) * real[:, :_CLOSEST, None]) ** 2).mean(1)
-    return np.stack([held, np.sqrt((_FITTED * sigma[:, 0]) ** 2 + missed + (held - mean[:, 0]) ** 2)])
+    sigma = np.sqrt((_FITTED * fit.sigma(targets[:, :1])[:, 0]) ** 2 + missed + (held - mean[:, 0]) ** 2)
+    return np.stack([held, *np.tensordot(metric, np.array(slopes)[:, :, 0], 1) * (held == mean[:, 0]), sigma])

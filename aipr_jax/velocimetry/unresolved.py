@@ -35,6 +35,8 @@ def checked(
     doubtful |= _disagreeing(field, followed, window) | (weak & (flag == Flag.REJECTED))
     doubtful |= (flag == Flag.MASKED) | (field.flag == Flag.MASKED) | (field.flag == Flag.REJECTED)
     doubtful |= KDTree(followed.specks).query(nodes, distance_upper_bound=0.7 * window)[0] < np.inf
+    if not doubtful.any():
+        return field
     particles = field_of(followed, field.grid, np.where(doubtful, flag, Flag.MASKED).astype(np.int8), False, solids)
     return VectorField(
         field.grid,
