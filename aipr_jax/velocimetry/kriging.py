@@ -19,7 +19,7 @@ from aipr_jax.velocimetry.solenoidal import without_divergence
 from aipr_jax.velocimetry.steering import PATCH, steered
 from aipr_jax.velocimetry.support import flag_nodes
 
-_ABRUPT = 3.0  # times the sigma of the calm parts
+_ABRUPT = 3.0, 5.0  # times the sigma of the calm parts; more for coupled components, which steering takes apart
 _HARMLESS = 3e-3  # of the values' range, and as much more, so that exact values do not make all abrupt
 _WIDESPREAD = 0.4  # share of a patch's targets
 _PARTICLES_PER_PATCH, _FEW_PATCHES = 100, 400  # bound the time that steering takes; the worst patches come first
@@ -31,7 +31,7 @@ def krige(choice: Choice, targets: np.ndarray, solids: Sequence[Solid]) -> np.nd
     result = interpolate(samples, choice.model, targets, solids)
     size = np.nan_to_num(np.linalg.norm(result[-1], axis=-1))
     result[-1] *= choice.factor
-    abrupt = size > _ABRUPT * choice.usual + _HARMLESS * np.ptp(samples.values)
+    abrupt = size > _ABRUPT[choice.model.freedom < 1] * choice.usual + _HARMLESS * np.ptp(samples.values)
     patch = in_cells(targets, PATCH * samples.spacing)
     # An abrupt change raises sigma all around it, and the edge of the particles only at the outermost targets.
     widespread = np.bincount(patch, abrupt) > _WIDESPREAD * np.bincount(patch)

@@ -10,6 +10,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrs
 
 NEAREST = 40
 CURL_LENGTH = 1.5  # times the length scale that a curl needs, to vary as slowly as independent components
@@ -99,7 +100,8 @@ class Regression:
         else:
             flat, rows = (own.mT.reshape(len(left), -1) for own in (self._noise, self._left))
             among = with_noise(_coupled(self._places, freedom), flat, np.tile(self._real, 3))
-            self._weights = np.linalg.solve(among, rows[..., None]).reshape(len(left), 3, -1).mT
+            solved = [dpotrs(lower.T, own)[0] for lower, own in zip(np.linalg.cholesky(among.mT), rows, strict=True)]
+            self._weights = np.reshape(solved, (len(left), 3, -1)).mT
         # The covariance's own uniform flow and gradient join those that were taken out first.
         self._mean = self._mean + self._weights.sum(1, keepdims=True)
         self._slope = slope + self._restrained(space.mT @ self._weights)
