@@ -121,6 +121,11 @@ def track_spans(parts: Iterable[Tracks]) -> TrackSpans:
     return merged(TrackSpans(*map(np.concatenate, zip(nothing, *each, strict=True))))
 
 
+def scrambled(track: np.ndarray) -> np.ndarray:
+    """A number below 2¹⁶ for each track that follows no pattern in theirs, by Knuth's multiplicative hash."""
+    return (track.astype(np.int64) * 2654435761 >> 16) % 2**16
+
+
 def join_tracks(parts: Iterable[Tracks]) -> Tracks:
     """The rows of all parts, with their track numbers as they are. What only some parts have is NaN in the others."""
     tables = [part.arrays() for part in parts]

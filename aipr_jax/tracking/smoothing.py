@@ -11,12 +11,15 @@ import numpy as np
 
 from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.tracking.smoothing_choice import choose_smoothing
-from aipr_jax.tracking.smoothing_filter import Motion, Paths, smooth
+from aipr_jax.tracking.smoothing_filter import Motion, Paths, Smoothed, smooth
 from aipr_jax.tracking.smoothing_model import (
+    OUTLIER,
+    RARE,
     Batch,
     Smoothing,
     cut,
     level_likelihoods,
+    over_axes,
     power_at,
     prepare,
     side_by_side,
@@ -29,6 +32,7 @@ __all__ = ["Smoothing", "choose_smoothing", "smooth_tracks"]
 _CORE, _MARGIN = 384, 64  # rows of the pieces into which a long track is cut, so that they run side by side
 _BATCH_ROWS, _BATCH_PIECES = 2**17, 768  # at most, to bound memory and to stay in the processor's cache
 _CHANGE = 0.01  # the chance at each row that a particle's level of acceleration is drawn anew
+_PROMISING = 4.0  # gain in log likelihood from one level to the next, for a rare level beyond them to be tried
 _LAG = 2  # rows by which the measurements betray a rise of that level late
 
 
@@ -62,13 +66,9 @@ def smooth_tracks(tracks: Tracks, smoothing: Smoothing | None = None) -> Tracks:
         rows = batch.row[core]
         state[:, rows], sigma[:, rows] = (values[:, core] for values in _smooth_batch(batch, smoothing))
         measured[rows] = np.where(batch.measured[..., None], batch.position, np.nan)[core]
-    sigmas = sigma if smoothing.noise_known else (None, None, None)
-    return replace(
-        tracks,
-        measured=measured,
-        **dict(zip(("position", "velocity", "acceleration"), state, strict=True)),
-        **dict(zip(("position_sigma", "velocity_sigma", "acceleration_sigma"), sigmas, strict=True)),
-    )
+    sigmas = list(sigma) if smoothing.noise_known else [None] * 3
+    smoothed = replace(tracks, measured=measured, position=state[0], velocity=state[1], acceleration=state[2])
+    return replace(smoothed, position_sigma=sigmas[0], velocity_sigma=sigmas[1], acceleration_sigma=sigmas[2])
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -85,11 +85,7 @@ def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
 def _smooth_batch(batch: Batch, smoothing: Smoothing) -> tuple[np.ndarray, np.ndarray]:
     """Position, velocity and acceleration as (3, rows, pieces, 3), and their sigmas."""
     paths, motion, trend = prepare(batch, smoothing)
-    level = np.zeros(batch.row.shape)
-    if smoothing.levels:
-        paths = without_outliers(paths, motion, smoothing)
-        level = _levels(paths, motion, smoothing)
-    found = smooth(paths, motion, power_at(level, smoothing))
+    found = _robustly(paths, motion, smoothing) if smoothing.levels else smooth(paths, motion, 0 * paths.value)
     axes, per_time = np.array(smoothing.axes), smoothing.step ** -np.arange(3.0)[:, None, None, None]
     state = ((found.state.reshape(trend.shape) + trend) @ axes).swapaxes(0, 1) * per_time
     sigma = np.sqrt(found.variance.reshape(trend.shape) @ axes**2).swapaxes(0, 1) * per_time
@@ -101,9 +97,41 @@ def _smooth_batch(batch: Batch, smoothing: Smoothing) -> tuple[np.ndarray, np.nd
     return state, sigma
 
 
+def _robustly(paths: Paths, motion: Motion, smoothing: Smoothing) -> Smoothed:
+    """Without outliers, but for those that are none at their own stretch's level of acceleration."""
+
+    def at_own_levels(own: Paths) -> Smoothed:
+        return smooth(own, motion, power_at(_levels(own, motion, smoothing), smoothing))
+
+    kept = without_outliers(paths, motion, smoothing)
+    found = at_own_levels(kept)
+    surprise = over_axes((paths.value - found.state[:, 0]) ** 2 / (paths.noise + found.variance[:, 0]))
+    cleared = (kept.noise != paths.noise) & (surprise < OUTLIER).repeat(3, axis=1)
+    if len(own := np.flatnonzero(cleared.any(axis=0))):
+        again = at_own_levels(kept._replace(noise=np.where(cleared, paths.noise, kept.noise)).only(own))
+        found.state[..., own], found.variance[..., own] = again
+    return found
+
+
+def _likelihoods(paths: Paths, motion: Motion, smoothing: Smoothing) -> np.ndarray:
+    """(rows, levels, pieces) logs, from the commonest level outwards. One that is not tried counts as the last."""
+    count, commonest = len(smoothing.levels), int(np.argmax(smoothing.shares))
+    logs = level_likelihoods(paths, motion, smoothing, smoothing.levels[commonest]).repeat(count, axis=1)
+    for way, end in ((1, count), (-1, -1)):
+        for nth in range(commonest + way, end, way):
+            logs[:, nth], tried = logs[:, nth - way], np.ones(logs.shape[2], bool)
+            if smoothing.shares[nth] < RARE and nth - way != commonest:
+                gain = (logs[:, nth - way] - logs[:, nth - 2 * way]).cumsum(axis=0)
+                tried = (gain - np.minimum.accumulate(gain)).max(axis=0) > _PROMISING  # over its best stretch
+            if tried.any():
+                own = paths.only(np.flatnonzero(tried.repeat(3)))
+                logs[:, nth, tried] = level_likelihoods(own, motion, smoothing, smoothing.levels[nth])[:, 0]
+    return logs
+
+
 def _levels(paths: Paths, motion: Motion, smoothing: Smoothing) -> np.ndarray:
-    """(rows, pieces): the expected level of acceleration, given the whole piece."""
-    logs = np.stack(list(level_likelihoods(paths, motion, smoothing)), axis=1)
+    """(rows, pieces): the root mean square level of acceleration, given the whole piece."""
+    logs = _likelihoods(paths, motion, smoothing)
     likelihood, shares = np.exp(logs - logs.max(axis=1, keepdims=True)), np.array(smoothing.shares)[:, None]
     chances, before = np.empty_like(likelihood), shares
     for row, own in enumerate(likelihood):
@@ -114,6 +142,6 @@ def _levels(paths: Paths, motion: Motion, smoothing: Smoothing) -> np.ndarray:
         chances[row] *= after
         after = after * likelihood[row]
         after = (1 - _CHANGE) * after / (shares * after).sum(axis=0) + _CHANGE
-    level = np.array(smoothing.levels) @ chances / chances.sum(axis=1)
+    level = np.sqrt(np.square(smoothing.levels) @ chances / chances.sum(axis=1))
     later = np.minimum(np.arange(len(level)) + _LAG, len(level) - 1)
     return np.maximum(level, level[later])

@@ -7,6 +7,7 @@ from scipy.optimize import minimize
 
 from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.tracking.smoothing_model import (
+    RARE,
     Batch,
     Runs,
     Smoothing,
@@ -23,10 +24,9 @@ _PIECE_ROWS = 48  # in the sample, at most; each piece has one level of accelera
 _FEWEST_DIFFERENCES = 8  # from which noise is measured
 _MAD = 0.6745  # the median size of a normal variable of deviation 1
 _LEVELS = 3.0 ** np.arange(-7, 9)  # over the median second difference
-_RARE = 0.003  # share of the sample below which a level is dropped
 # Levels for particles unlike any in the sample, as multiples of its calmest or its most violent, and their shares.
-_CALMER, _WILDER = {1 / 6: 1e-3}, {5.0: 1e-3, 40.0: 1e-5, 400.0: 1e-7}
-_MEMORIES = (0.3, 4.0, 3000.0)  # steps: the least, the first guess and the most
+_CALMER, _WILDER = {1 / 6: 1e-3}, {5.0: 1e-3, 40.0: 1e-6, 400.0: 1e-9}
+_MEMORIES = (0.5, 4.0, 3000.0)  # steps: the least, the first guess and the most
 _FLAT = 1e-4  # noise along an axis, over the largest, where all tracks lie in a plane
 
 
@@ -141,7 +141,7 @@ def _with_noise(smoothing: Smoothing, noise: np.ndarray, share: float, typical: 
 
 def _mixture(batch: Batch, smoothing: Smoothing) -> tuple[float, np.ndarray]:
     """The sample's log likelihood with the best shares of the levels, and those shares, by expectation maximisation."""
-    logs = np.array([own.sum(axis=0) for own in level_likelihoods(*prepare(batch, smoothing)[:2], smoothing)])
+    logs = level_likelihoods(*prepare(batch, smoothing)[:2], smoothing, smoothing.levels).sum(axis=0)
     likelihood, shares = np.exp(logs - logs.max(axis=0)), np.full(len(logs), 1 / len(logs))
     for _ in range(50):
         shares = shares * (likelihood / (shares @ likelihood)).mean(axis=1)
@@ -150,7 +150,7 @@ def _mixture(batch: Batch, smoothing: Smoothing) -> tuple[float, np.ndarray]:
 
 def _with_levels(batch: Batch, smoothing: Smoothing, levels: np.ndarray) -> Smoothing:
     _, shares = _mixture(batch, replace(smoothing, levels=_floats(levels)))
-    kept = shares > _RARE
+    kept = shares > RARE
     return replace(smoothing, levels=_floats(levels[kept]), shares=_floats(shares[kept] / shares[kept].sum()))
 
 

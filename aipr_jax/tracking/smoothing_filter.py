@@ -92,7 +92,9 @@ def smooth(paths: Paths, motion: Motion, power: np.ndarray) -> Smoothed:
         state[row] = update.state[:3] + np.einsum("ijn,jn->in", covariance, pull)
         learnt = np.einsum("ikn,ikn->in", np.einsum("ijn,jkn->ikn", covariance, information), covariance)
         variance[row] = np.einsum("iin->in", covariance[:, :3]) - learnt
-    return Smoothed(state, np.maximum(variance, 0))
+    # With next to no noise, rounding spoils the difference above, most of all at the vague start.
+    variance[0, 1] = variance[:2, 1].max(axis=0)
+    return Smoothed(state, np.maximum(variance, _LEAST_NOISE**2 * power[:, None]))
 
 
 def _carry(

@@ -1,10 +1,10 @@
 """What smoothing assumes of noise and motion, and tracks laid side by side for its filter."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
 from aipr_jax.errors import InputError
@@ -12,9 +12,11 @@ from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.tracking.smoothing_filter import Motion, Paths, log_likelihoods, motion_model, surprises
 
 Triple = tuple[float, ...]
-_OUTLIER = 21.0  # χ² of three coordinates that noise passes once in 10,000 times
+RARE = 0.003  # the share of a level that a sample cannot show
+OUTLIER = 21.0  # χ² of three coordinates that noise passes once in 10,000 times
 _NEIGHBOURS = 3  # rows on either side with which an outlier is compared
-_FEWEST_TO_REJECT = 5  # measurements of a track; with fewer, an outlier cannot be told from a bend
+_MOST_TOGETHER = 3  # outliers among those rows
+_FEWEST_LEFT = 4  # measurements of a track; with fewer, an outlier cannot be told from a bend
 
 
 @dataclass(frozen=True)
@@ -133,37 +135,41 @@ def power_at(level: np.ndarray, smoothing: Smoothing) -> np.ndarray:
     return (level[..., None] * smoothing.stretch * smoothing.step**2).reshape(*level.shape[:-1], -1) ** 2
 
 
-def level_likelihoods(paths: Paths, motion: Motion, smoothing: Smoothing) -> Iterator[np.ndarray]:
-    """The (rows, pieces) log likelihoods at each level."""
-    for level in smoothing.levels:
-        power = power_at(np.full(paths.value.shape[1] // 3, level), smoothing)
-        yield _over_axes(log_likelihoods(paths, motion, power))
+def level_likelihoods(paths: Paths, motion: Motion, smoothing: Smoothing, levels: ArrayLike) -> np.ndarray:
+    """The (rows, levels, pieces) log likelihoods."""
+    (rows, count), levels = paths.value.shape, np.atleast_1d(levels)
+    each = Paths(*(np.tile(values, len(levels)) for values in paths)) if len(levels) > 1 else paths
+    logs = log_likelihoods(each, motion, power_at(levels.repeat(count // 3), smoothing))
+    return over_axes(logs).reshape(rows, len(levels), -1)
 
 
 def without_outliers(paths: Paths, motion: Motion, smoothing: Smoothing) -> Paths:
     """An outlier is far from what its track predicts, both for the noise and for how well the rows around it are
     predicted once it is gone. On a violent stretch they are no better off."""
     level = smoothing.levels[np.searchsorted(np.cumsum(smoothing.shares), 0.5)]
-    measured = np.isfinite(paths.noise[:, ::3])
+    measured, width = np.isfinite(paths.noise[:, ::3]), 2 * _NEIGHBOURS + 1
     power = power_at(np.full(measured.shape[1], level), smoothing)
-    surprise = _over_axes(surprises(paths, motion, power))
-    width = 2 * _NEIGHBOURS + 1
-    suspect = (surprise > _OUTLIER) & (surprise == maximum_filter1d(surprise, width, axis=0))
-    suspect &= measured.sum(axis=0) >= _FEWEST_TO_REJECT
 
     def without(rows: np.ndarray) -> Paths:
         return paths._replace(noise=np.where(rows.repeat(3, axis=1), np.inf, paths.noise))
 
-    if (doubted := suspect.any(axis=0)).any():
-        own = np.flatnonzero(doubted.repeat(3))
-        others = _over_axes(surprises(without(suspect).only(own), motion, power[own]))
+    surprise = over_axes(surprises(paths, motion, power))
+    suspicion, outlier = np.zeros_like(surprise), np.zeros_like(measured)
+    for _ in range(_MOST_TOGETHER):
+        worst = (surprise > OUTLIER) & (surprise == maximum_filter1d(surprise, width, axis=0))
+        worst &= (measured & (suspicion == 0)).sum(axis=0) - worst.sum(axis=0) >= _FEWEST_LEFT
+        if not (doubted := worst.any(axis=0)).any():
+            break
+        suspicion[worst], own = surprise[worst], np.flatnonzero(doubted.repeat(3))
+        surprise[:, doubted] = over_axes(surprises(without(suspicion > 0).only(own), motion, power[own]))
         total, count = (
             uniform_filter1d(values, width, axis=0, mode="constant")
-            for values in (others, 3.0 * (measured & ~suspect)[:, doubted])
+            for values in (surprise, 3.0 * (measured & (suspicion == 0)))
         )
-        suspect[:, doubted] &= surprise[:, doubted] * count > _OUTLIER * total
-    return without(suspect)
+        outlier |= (suspicion > 0) & (suspicion * count > OUTLIER * total)
+    return without(outlier)
 
 
-def _over_axes(values: np.ndarray) -> np.ndarray:
+def over_axes(values: np.ndarray) -> np.ndarray:
+    """(rows, paths) summed to (rows, pieces)."""
     return values[:, 0::3] + values[:, 1::3] + values[:, 2::3]

@@ -85,8 +85,8 @@ def to_tracks(rows: Rows, unit: str | None, dt: float | None) -> LoadedTracks:
             "no track has two rows, so there is no motion in it. If each frame has a file, give the folder"
         )
     if (twice := linked & (np.diff(table[clock]) == 0)).any():
-        row = table.iloc[int(twice.argmax())]
-        raise InputError(f"track {row['track']} has two rows at {clock} {row[clock]:g}; a particle can have only one")
+        label, when = (table[role].iloc[int(twice.argmax())] for role in ("track", clock))
+        raise InputError(f"track {label} has two rows at {clock} {when:g}; a particle can have only one")
     frame = _whole(table["frame"].to_numpy(float)) if clock == "frame" else _frames_of(table["t"].to_numpy(), linked)
     if "t" in table:
         dt = _time_step(table["t"].to_numpy(float), frame, linked, _SECONDS.get(rows.units.get("t", "")), dt)

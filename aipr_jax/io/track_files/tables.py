@@ -48,7 +48,8 @@ def read_text_table(path: Path, head: Sequence[str]) -> Rows:
         (n, separator)
         for n in range(header + 1, len(head))
         for separator in (own, *_SEPARATORS)
-        if len(cells := _cells(head[n], separator)) > max(columns.values()) and _is_number(cells[columns["x"]])
+        if len(cells := _cells(head[n], separator)) > max(columns.values())
+        and sum(_is_number(cells[column]) for column in columns.values()) > 1
     )
     first, separator = next(numbered, (header + 1, own))
     for line in head[header + 1 : first]:

@@ -25,7 +25,8 @@ def is_tecplot(head: Sequence[str]) -> bool:
 
 
 def read_tecplot(path: Path) -> Rows:
-    tables, titles, times = [], [], []
+    tables: list[pd.DataFrame] = []
+    titles, times = [], []
     for header, numbers in _zones(path):
         if variables := _VARIABLES.search(header):
             words = re.findall(r'"([^"]*)"|([^\s,"\[(]+(?:\s*[\[(].*?[\])])?)', variables[1])
@@ -72,7 +73,7 @@ def write_tecplot(path: Path, frames: Iterable[Tracks], unit: str, time_unit: st
         for rows in frames:
             file.write(
                 f'ZONE T="Snapshot {rows.frame[0]:04d}"\nSTRANDID=1, SOLUTIONTIME={rows.t[0]:.12g}\n'
-                f"I={len(rows)}, J=1, K=1, ZONETYPE = ORDERED\nDATAPACKING = POINT\n".encode()
+                f"I={len(rows)}, J=1, K=1, ZONETYPE = Ordered\nDATAPACKING = POINT\n".encode()
             )
             unknown = np.full((len(rows), 3), np.nan)
             both = [unknown if own is None else own * to_motion for own in (rows.velocity, rows.acceleration)]

@@ -56,10 +56,10 @@ def draw_planes(
 
 def draw_series(entries: Sequence[Mapping[str, float]], curves: Mapping[str, str], noun: str) -> Figure:
     """Those of the `curves`, key to label, that the entries have, against their index."""
-    curves = {key: label for key, label in curves.items() if any(key in entry for entry in entries)}
+    curves = {key: label for key, label in curves.items() if any(entry.get(key) is not None for entry in entries)}
     figure = Figure(figsize=(14, 3.2), layout="constrained")
     for axes, (key, label) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
-        values = [entry.get(key, np.nan) for entry in entries]
+        values = np.array([entry.get(key) for entry in entries], float)
         axes.plot([entry["index"] for entry in entries], values, ".-", markersize=3 if len(entries) > 100 else 8)
         axes.set(xlabel=noun, title=label, ylim=(0, 1.1 * np.nanmax(values) or 1))
         axes.locator_params("x", integer=True, min_n_ticks=1)
