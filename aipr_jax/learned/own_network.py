@@ -41,10 +41,14 @@ class OwnNetwork:
     stride: int = field(default=1, metadata={"static": True})  # its inputs' sides are multiples of this
 
 
+def _mode(network: nn.Module, is_training: bool) -> dict[str, Any]:
+    return {"train": is_training} if "train" in inspect.signature(network.__call__).parameters else {}
+
+
 def call_network(network: nn.Module, variables: Variables, inputs: Array, key: Array | None) -> tuple[Array, Any]:
     """(batch, z, y, x) intensities, and the new `batch_stats`. It is a training step if a random `key` is given."""
     is_training = key is not None
-    mode: dict[str, Any] = {"train": is_training} if "train" in inspect.signature(network.__call__).parameters else {}
+    mode = _mode(network, is_training)
     keys = None if key is None else {"dropout": key}
     outputs, changed = network.apply(variables, inputs, **mode, rngs=keys, mutable=["batch_stats"] * is_training)
     if jnp.shape(outputs) not in (inputs.shape, inputs.shape[:-1]):
@@ -54,9 +58,8 @@ def call_network(network: nn.Module, variables: Variables, inputs: Array, key: A
 
 def initial_variables(network: nn.Module, seed: int) -> Variables:
     """Its random `params`, and its `batch_stats`, which may be empty."""
-    mode = {"train": False} if "train" in inspect.signature(network.__call__).parameters else {}
     blank = np.zeros((1, *[_STRIDES[-1]] * 3, 1), np.float32)
-    variables = jax.jit(functools.partial(network.init, **mode))(jax.random.key(seed), blank)
+    variables = jax.jit(functools.partial(network.init, **_mode(network, False)))(jax.random.key(seed), blank)
     if others := set(variables) - {"params", "batch_stats"}:
         raise InputError(f"the network may keep only params and batch_stats, not {', '.join(sorted(others))}")
     return {"batch_stats": {}, **variables}

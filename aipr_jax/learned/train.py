@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -17,6 +19,7 @@ from aipr_jax.io.history import CURVE_FILE, METRICS_FILE, write_history
 from aipr_jax.io.weights import MODEL_FILE
 from aipr_jax.learned import aipr_loop as loop
 from aipr_jax.learned.model import Model, save_model
+from aipr_jax.learned.own_network import call_network, describe_network, initial_variables, run_in_tiles, with_network
 from aipr_jax.learned.recipes import Recipe
 from aipr_jax.learned.schedule import Schedule
 from aipr_jax.learned.training_data import Example, cut_batch, draw_field
@@ -54,6 +57,7 @@ class _Run:
     out: Path
     on_progress: Progress
     history: History
+    own: dict[str, Any]  # what is stored of a user's network
 
     def train_stage(
         self,
@@ -82,7 +86,7 @@ class _Run:
 
         rate = optax.warmup_cosine_decay_schedule(0, schedule.learning_rate, schedule.steps // 30, schedule.steps + 1)
         # A finished run can be given more stages, since no stage depends on later ones.
-        settings = {**asdict(replace(schedule, stages=1)), "recipe": self.recipe.description}
+        settings = {**asdict(replace(schedule, stages=1)), "recipe": self.recipe.description, **self.own}
         task = Task(
             loss,
             optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate)),
@@ -104,15 +108,28 @@ class _Run:
         return {"params": state.params, "batch_stats": state.statistics}
 
 
-def train_model(recipe: Recipe, out: Path | str, schedule: Schedule, on_progress: Progress = quiet) -> Model:
+def train_model(
+    recipe: Recipe,
+    out: Path | str,
+    schedule: Schedule,
+    on_progress: Progress = quiet,
+    *,
+    network: nn.Module | None = None,
+    loss: Callable[[Array, Array], Array] = dice_loss,
+) -> Model:
     """Trains on scenes that the recipe makes on the fly, resuming from any checkpoints in `out`.
 
     Leaves model.safetensors, metrics.csv and learning_curve.png there. With several processes, all call this alike.
+    For the method "aipr", `network` is a Flax module of your own, and `loss` compares its (batch, z, y, x)
+    intensities with the true ones.
     """
-    run = _Run(recipe, schedule, Path(out), on_progress, [])
+    if schedule.method != "aipr" and (network is not None or loss is not dice_loss):
+        raise InputError(f'a network or loss of your own needs a Schedule for "aipr", not for "{schedule.method}"')
+    own = {} if network is None else {"network": describe_network(network)}
+    run = _Run(recipe, schedule, Path(out), on_progress, [], own)
     _check_out(run.out, schedule)
-    stages = (_train_aipr(run),) if schedule.method == "aipr" else tuple(_train_loop(run))
-    model = Model(schedule.method, stages, recipe.description, asdict(schedule))
+    stages = (_train_aipr(run, network, loss),) if schedule.method == "aipr" else tuple(_train_loop(run))
+    model = Model(schedule.method, stages, recipe.description, asdict(schedule) | own)
     if jax.process_index() == 0:
         save_model(model, run.out / MODEL_FILE)
     return model
@@ -122,8 +139,10 @@ def _initial(network: ParticleNet, inputs: int, seed: int) -> Variables:
     return jax.jit(network.init)(jax.random.key(seed), np.zeros((1, 4, 4, 4, inputs), np.float32))
 
 
-def _train_aipr(run: _Run) -> Variables:
-    network, schedule = ParticleNet(), run.schedule
+def _train_aipr(run: _Run, own: nn.Module | None, compare: Callable[[Array, Array], Array]) -> Any:
+    network, schedule = ParticleNet() if own is None else own, run.schedule
+    start = initial_variables(network, schedule.seed)
+    tiled = None if own is None else with_network(own, start)
 
     def example(*seed: int) -> Example:
         field = draw_field(run.recipe, (schedule.seed, *seed))
@@ -137,19 +156,23 @@ def _train_aipr(run: _Run) -> Variables:
         window = tuple(slice(max(0, side // 2 - 32), side // 2 + 32) for side in whole.truth.shape)
         return Example(*(array[window].copy() for array in whole))
 
-    def loss(params: Tree, statistics: Tree, batch: Tree, _key: Array) -> tuple[Array, Tree]:
-        variables = {"params": params, "batch_stats": statistics}
-        predicted, changed = network.apply(variables, batch.inputs, train=True, mutable=["batch_stats"])
-        return dice_loss(predicted, batch.truth), changed["batch_stats"]
+    def loss(params: Tree, statistics: Tree, batch: Tree, key: Array) -> tuple[Array, Tree]:
+        predicted, statistics = call_network(network, {"params": params, "batch_stats": statistics}, batch.inputs, key)
+        return compare(predicted, batch.truth), statistics
+
+    def apply(variables: Variables, inputs: np.ndarray) -> Array:
+        if tiled is None:
+            return predict(variables, inputs)
+        return run_in_tiles(replace(tiled, variables=variables), inputs[..., 0])
 
     def validate(variables: Variables) -> float:
-        return float(np.mean([quality(predict(variables, inputs), truth) for inputs, truth in held_out]))
+        return float(np.mean([quality(apply(variables, inputs), truth) for inputs, truth in held_out]))
 
     held_out = [middle(example(_VALIDATION, i)) for i in range(min(_HELD_OUT, schedule.fields))]
-    start = _initial(network, 1, schedule.seed)
-    return run.train_stage(
+    trained = run.train_stage(
         0, start, loss, lambda step: pool(step // schedule.checkpoint_every), schedule.block, validate
     )
+    return trained if tiled is None else replace(tiled, variables=trained)
 
 
 class _LoopField:
