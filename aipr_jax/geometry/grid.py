@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from aipr_jax.errors import InputError
+from aipr_jax.tracing import namespace
 
 MAX_VOXELS = 2**31 - 1  # flat indices are int32
 
@@ -17,9 +19,17 @@ def box_lattice(bounds: np.ndarray, per_axis: int) -> np.ndarray:
     return np.stack(np.meshgrid(*np.linspace(bounds[:, 0], bounds[:, 1], per_axis).T), -1).reshape(-1, 3)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Grid:
-    """Cubic voxels: `shape` is (z, y, x); `origin` is the (x, y, z) centre of the first one, in world units."""
+    """Cubic voxels: `shape` is (z, y, x); `origin` is the (x, y, z) centre of the first one, in world units.
+
+    It holds no arrays, and passes through `jit` as a static value.
+
+    >>> grid = Grid.from_bounds(x=(0, 6), y=(-2, 2), z=(0, 1), voxel_size=0.5)
+    >>> grid.shape, grid.to_world([0, 0, 0])
+    ((2, 8, 12), array([ 0.25, -1.75,  0.25]))
+    """
 
     shape: tuple[int, int, int]
     origin: tuple[float, float, float]
@@ -49,6 +59,7 @@ class Grid:
 
     @property
     def voxels(self) -> int:
+        """How many there are."""
         return math.prod(self.shape)
 
     @property
@@ -67,11 +78,11 @@ class Grid:
 
     def to_world(self, voxels: ArrayLike) -> np.ndarray:
         """(..., 3) fractional voxel indices (x, y, z) to world points."""
-        return np.array(self.origin) + self.voxel_size * np.asarray(voxels, float)
+        return np.array(self.origin) + self.voxel_size * namespace(voxels).asarray(voxels, float)
 
     def to_voxels(self, points: ArrayLike) -> np.ndarray:
         """(..., 3) world points to fractional voxel indices (x, y, z)."""
-        return (np.asarray(points, float) - np.array(self.origin)) / self.voxel_size
+        return (namespace(points).asarray(points, float) - np.array(self.origin)) / self.voxel_size
 
     def contains(self, points: np.ndarray) -> np.ndarray:
         """Which of the (..., 3) world points lie within the outer faces."""

@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+from jax import lax
 
-from aipr_jax.geometry.camera import Camera
+from aipr_jax.geometry.camera import Array, Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.shadows import Shadows
+from aipr_jax.geometry.sightlines import NEWTON_STEPS, newton_step
+from aipr_jax.tracing import namespace
+
+_MOST_STEPS = 12  # of Newton's method on the host
+_CONVERGED, _FOUND = 1e-5, 1e-2  # pixels of miss at which it stops, and up to which a point counts
+_LEAST_COSINE = 0.495  # of 60°, less a little for a rig that is built at just that angle
 
 
 def across(axis: int) -> list[int]:
@@ -14,34 +21,39 @@ def across(axis: int) -> list[int]:
     return [other for other in range(3) if other != axis]
 
 
-def intersect(camera: Camera, pixels: np.ndarray, axis: int, start: np.ndarray) -> np.ndarray:
+def intersect(camera: Camera, pixels: Array, axis: int, start: Array) -> Array:
     """(n, 3) points that project to the (n, 2) pixels, found by Newton's method from `start`, (3,) or (n, 3).
 
     They keep the coordinate that `start` has along `axis`. NaN where the camera has no such point.
     """
-    points = np.array(np.broadcast_to(start, (len(pixels), 3)), float)
-    free = across(axis)
-    with np.errstate(all="ignore"):
-        for _ in range(12):
-            miss = pixels - camera.project(points)
-            if not (abs(miss) > 1e-5).any():
-                break
-            (a, b), (c, d) = np.moveaxis(camera.jacobian(points)[..., free], 0, -1)
-            step = np.stack([d * miss[:, 0] - b * miss[:, 1], a * miss[:, 1] - c * miss[:, 0]], 1)
-            points[:, free] += step / (a * d - b * c)[:, None]
-    return np.where((abs(miss) < 1e-2).all(1, keepdims=True), points, np.nan)
+    xp, freedom = namespace(camera, pixels, start), 1 - np.eye(3)[:, axis, None]
+
+    def step(points: Array, _: None = None) -> tuple[Array, Array]:
+        return newton_step(camera, pixels.T, points, freedom)[::2]
+
+    points = xp.broadcast_to(xp.asarray(start, float), (len(pixels), 3)).T
+    if xp is np:
+        with np.errstate(all="ignore"):
+            for _ in range(_MOST_STEPS):
+                points, miss = step(points)
+                if not (miss > _CONVERGED).any():
+                    break
+    else:
+        points, misses = lax.scan(step, points, length=NEWTON_STEPS)
+        miss = misses[-1]
+    return xp.where(miss < _FOUND, points, np.nan).T
 
 
 def depth_axes(cameras: Sequence[Camera], point: np.ndarray) -> list[int]:
     """Per camera, the world axis that it looks along at `point`; the same for all if none is over 60° from it."""
     cosines = abs(np.stack([camera.direction(point) for camera in cameras]))
     shared = int(cosines.min(0).argmax())
-    return [shared] * len(cameras) if cosines[:, shared].min() > 0.495 else cosines.argmax(1).tolist()
+    return [shared] * len(cameras) if cosines[:, shared].min() > _LEAST_COSINE else cosines.argmax(1).tolist()
 
 
 def pixels_per_unit(camera: Camera, point: np.ndarray) -> float:
     """Magnification across the line of sight at `point`."""
-    return float(np.sqrt(np.linalg.svd(camera.jacobian(point), compute_uv=False).prod()))
+    return float(np.sqrt(camera.pixel_density(point)))
 
 
 def pixels_per_voxel(cameras: Sequence[Camera], grid: Grid) -> float:

@@ -1,7 +1,7 @@
 """The stretch of a pixel's line of sight that lies within a box. Points are (3, n)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,16 @@ from jax import Array, lax
 
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
+from aipr_jax.tracing import namespace
 from aipr_jax.xla import materialise
 
-LINES_PER_CALL = 4096  # lines per call, so that any number of them shares one compilation
+LINES_PER_CALL = 4096  # so that any number of lines shares one compilation
+NEWTON_STEPS = 4  # under `jit`; from within the volume, real lenses reach float32's precision in two or three
 
 
 class Sightlines(NamedTuple):
+    """Lines of sight, cut to a box."""
+
     near: Array  # (3, n) where each line enters the box
     far: Array  # (3, n)
     hits: Array  # (n,) false where a line misses the box
@@ -32,6 +36,20 @@ def cross_box(point: Array, direction: Array, box: Array) -> Sightlines:
     return Sightlines(near, far, hits)
 
 
+def newton_step(camera: Camera, pixels: Any, point: Any, freedom: Any) -> tuple[Any, Any, Any]:
+    """Moves (3, n) points the shortest way onto the lines of sight of (2, n) pixels, for a linearised camera.
+
+    Lengths are counted in the (3, 1) `freedom` of each axis, so that 0 holds a coordinate still. Also returns the
+    (2, 3, n) Jacobian and the (n,) miss in pixels, both from before the step.
+    """
+    linear = camera.linearise(point)
+    at, jacobian = linear if namespace(linear) is np else materialise(linear)
+    u, v, miss = jacobian[0] * freedom, jacobian[1] * freedom, pixels - at
+    uu, uv, vv = (u * u).sum(0), (u * v).sum(0), (v * v).sum(0)
+    step = (u * (vv * miss[0] - uv * miss[1]) + v * (uu * miss[1] - uv * miss[0])) / (uu * vv - uv * uv)
+    return point + freedom * step, jacobian, abs(miss).max(0)
+
+
 @jax.jit
 def line_through(camera: Camera, pixels: Array, box: Array) -> tuple[Array, Array]:
     """A point and a unit direction, each (3, n), for the lines of sight of (2, n) pixels; NaN where there is none.
@@ -41,15 +59,11 @@ def line_through(camera: Camera, pixels: Array, box: Array) -> tuple[Array, Arra
     half = (box[:, 1:] - box[:, :1]) / 2
 
     def newton(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        point = state[0]
-        at, (by_column, by_row) = materialise(camera.linearise(point))
-        u, v, miss = by_column * half, by_row * half, pixels - at
-        uu, uv, vv = (u * u).sum(0), (u * v).sum(0), (v * v).sum(0)
-        step = (u * (vv * miss[0] - uv * miss[1]) + v * (uu * miss[1] - uv * miss[0])) / (uu * vv - uv * uv)
-        return point + half * step, jnp.cross(by_column, by_row, axis=0), abs(miss).max(0)
+        point, (by_column, by_row), miss = newton_step(camera, pixels, state[0], half)
+        return point, jnp.cross(by_column, by_row, axis=0), miss
 
     start = jnp.broadcast_to(box.mean(1)[:, None], (3, pixels.shape[1]))
-    point, direction, miss = lax.fori_loop(0, 4, newton, (start, start, start[0]))
+    point, direction, miss = lax.fori_loop(0, NEWTON_STEPS, newton, (start, start, start[0]))
     return jnp.where(miss < 0.5, point, jnp.nan), direction / jnp.linalg.norm(direction, axis=0)
 
 

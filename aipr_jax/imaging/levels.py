@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from aipr_jax.imaging.background import estimate_background
 from aipr_jax.imaging.filters import convolve, dilate
+from aipr_jax.tracing import check_shape
 
 _SPOT = (0.25, 0.5, 0.25)
 _SPOT_NOISE = 0.375  # what that filter leaves of white noise
@@ -103,8 +104,14 @@ def measure_ceilings(images: np.ndarray, signal: Array, valid: np.ndarray) -> np
     return np.array([_ceiling(image[mask], above[mask]) for image, above, mask in each], np.float32)
 
 
+def _check_shapes(images: ArrayLike, valid: ArrayLike) -> None:
+    check_shape("images (cameras, rows, columns)", images, (None, None, None))
+    check_shape("a mask like the images,", valid, np.shape(images))
+
+
 def measure_levels(images: np.ndarray, valid: np.ndarray, looks_at_volume: np.ndarray | None = None) -> Levels:
     """From one frame of (cameras, rows, columns) counts. Masks of that shape mark the pixels to use."""
+    _check_shapes(images, valid)
     noise = measure_noises(images, valid)
     signal = remove_background(images, valid, noise)
     peak, _ = measure_peaks(signal, noise, valid if looks_at_volume is None else valid & looks_at_volume)
@@ -127,4 +134,5 @@ def clean_signal(signal: Array, levels: Levels) -> Array:
 
 def clean_images(images: ArrayLike, valid: ArrayLike, levels: Levels) -> Array:
     """Raw (cameras, rows, columns) counts to the input of `mlos` and `mart`: equalised, and 0 away from particles."""
+    _check_shapes(images, valid)
     return clean_signal(remove_background(images, valid, levels.noise), levels)

@@ -1,5 +1,6 @@
 """Volumes and particle lists on disk."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import h5netcdf
@@ -71,11 +72,7 @@ def write_matches(path: Path, rows: np.ndarray) -> None:
 
 def write_particles(path: Path, particles: Particles, *, with_chances: bool = False) -> None:
     """CSV of x, y, z, intensity and, where known, sigma_x, sigma_y, sigma_z and, if asked for, ghost_chance."""
-    header, columns = "x,y,z,intensity", [particles.positions, particles.intensity]
-    if particles.uncertainty is not None:
-        header, columns = header + ",sigma_x,sigma_y,sigma_z", [*columns, particles.uncertainty]
-    if with_chances and particles.ghost_chance is not None:
-        header, columns = header + ",ghost_chance", [*columns, particles.ghost_chance]
-    table = np.column_stack(columns)
+    columns = (particles if with_chances else replace(particles, ghost_chance=None)).columns()
+    header, table = ",".join(columns), np.column_stack(list(columns.values()))
     with replacing(path) as partial:
         np.savetxt(partial, table, ["%.9g"] * 3 + ["%.4g"] * (table.shape[1] - 3), ",", header=header, comments="")

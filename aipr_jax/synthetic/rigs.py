@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
-from aipr_jax.geometry.camera import Camera, parallel_camera, pinhole_camera
+from aipr_jax.geometry.camera import Camera, euler_axes, parallel_camera, pinhole_camera
 from aipr_jax.geometry.grid import Grid
 
 ViewAngles = tuple[float, float]  # degrees: tilt from the z axis, and the azimuth of that tilt
@@ -27,7 +26,7 @@ def make_rig(
         if distance is None:
             cameras.append(parallel_camera(euler, pixels_per_unit=1 / grid.voxel_size))
         else:
-            axes = Rotation.from_euler("ZXZ", euler, degrees=True).as_matrix().T
+            axes = euler_axes(euler)
             cameras.append(pinhole_camera(centre - distance * grid.voxel_size * axes[2], axes, focal_length=distance))
     outlines = np.stack([camera.project(corners) for camera in cameras])
     columns, rows = (np.ceil((np.ptp(outlines, axis=1).max(0) + 2 * _FRAME) / 32) * 32).astype(int).tolist()

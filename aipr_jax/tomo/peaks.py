@@ -9,6 +9,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.particles import Particles
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import cores, in_threads
+from aipr_jax.tracing import check_shape
 
 _NEIGHBOURS = sorted(itertools.product((-1, 0, 1), repeat=3), key=lambda step: np.abs(step).sum())[1:]
 
@@ -23,6 +24,7 @@ def find_particles(volume: np.ndarray, grid: Grid, *, threshold: float = 0.3, se
         separation: voxels within which only the brightest peak is kept.
     """
     volume = np.asarray(volume)
+    check_shape("a volume (z, y, x) like the grid,", volume, grid.shape)
     flat, (_, rows, columns) = volume.ravel(), volume.shape
     strides = np.array([1, columns, rows * columns])
     floor = 0.003 * volume.max(initial=0)

@@ -9,15 +9,19 @@ Volumes here are "slabs": (planes, BORDER + rows + BORDER, tiles, tile), zero ou
 """
 
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from aipr_jax.tracing import differentiated_as
 from aipr_jax.xla import materialise
 
 BORDER = 4  # zero rows around each plane, and the fewest zero columns after each row
 TERMS = 6  # powers 0 to 5 of plane, row and column in the maps between voxels and rays
+_ON_KINK = 1e-4  # voxels: float32's rounding of a position
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def from_slab(slab: Array, layout: SweepShapes) -> Array:
     return planes.transpose(np.argsort(layout.order))
 
 
-def powers(index: np.ndarray, count: int, *, slope: bool = False) -> np.ndarray:
+def powers(index: Any, count: int, *, slope: bool = False) -> Any:
     """(..., TERMS) powers of an index scaled from 0..count to −1..1, or their derivatives by the index."""
     scaled, power = ((2 * index + 1) / count - 1)[..., None], np.arange(TERMS)
     return power * scaled ** np.maximum(power - 1, 0) * 2 / count if slope else scaled**power
@@ -71,8 +75,23 @@ def _at_tiles(mapping: Array, plane_powers: Array, rows: int, tiles: int, tile: 
     return evaluate(False, False), evaluate(False, True), evaluate(True, False)
 
 
+def _side(value: Array) -> Array:
+    """The slope of |value|. A symmetric rig puts whole rows of weights on their kinks, where it is the mean slope."""
+    return jnp.where(abs(value) > _ON_KINK, jnp.sign(value), 0)
+
+
+@jax.custom_jvp
 def _positive(value: Array) -> Array:
     return lax.select(value > 0, value, jnp.zeros_like(value))  # a third faster than `maximum`, which minds NaN
+
+
+@jax.custom_jvp
+def _magnitude(value: Array) -> Array:
+    return abs(value)
+
+
+_positive.defjvps(lambda change, _, value: change * (1 + _side(value)) / 2)
+_magnitude.defjvps(lambda change, _, value: change * _side(value))
 
 
 def _taps(offset: Array, stretch: Array | None) -> tuple[Array, Array, Array]:
@@ -81,7 +100,7 @@ def _taps(offset: Array, stretch: Array | None) -> tuple[Array, Array, Array]:
         before, after = _positive(-offset), _positive(offset)
         return before, 1 - before - after, after
     near, edge = offset * stretch[..., None], 1 - stretch[..., None]
-    return _positive(edge - near), _positive(1 - abs(near)), _positive(edge + near)
+    return _positive(edge - near), _positive(1 - _magnitude(near)), _positive(edge + near)
 
 
 def _blend(
@@ -136,30 +155,46 @@ def spread(rays: Array, to_rays: Array, layout: SweepShapes) -> Array:
     return _blend(materialise(rays).ravel(), layout.rays[1], corner, by_column, by_row, tile)
 
 
+def _on_plane(plane: Array, source: Array, skipped: Array | int, to_voxels: Array, layout: SweepShapes) -> Array:
+    """(rows, tiles, tile) each ray's value in one plane, which starts after `skipped` values of the `source`."""
+    _, rows, tiles, tile = layout.slab
+    (_, real_rows, real_columns), width, ray_tiles = layout.voxels, tiles * tile, layout.rays[1] // tile
+    position, slope, down = _at_tiles(to_voxels, _plane_powers(layout)[plane], layout.rays[0], ray_tiles, tile)
+    corner, column, row = _split(position, width, tile)
+    hits_rows = abs(position[1] - (rows - 1) / 2) < real_rows / 2 + 2
+    from_middle = jnp.where(hits_rows, position[0] - (real_columns - 1) / 2, jnp.inf)
+    corner, column, row, from_middle, column_slope, row_drift, column_stretch, row_stretch = _per_tile(
+        corner + skipped, column, row, from_middle, *slope, 1 / slope[0], 1 / down[1]
+    )
+    by_column = _taps(_along_tile(column, column_slope - 1, tile), column_stretch)
+    by_row = _taps(_along_tile(row, row_drift, tile), row_stretch)
+    # A run that leaves its row would go on into the next one.
+    hits = abs(_along_tile(from_middle, column_slope, tile)) < real_columns / 2 + 1.5
+    return jnp.where(hits, _blend(source.ravel(), width, corner, by_column, by_row, tile), 0)
+
+
 def integrate(slab: Array, to_voxels: Array, layout: SweepShapes) -> Array:
     """Projection: the (rows, columns) sums of a slab along the rays. The adjoint of `spread`."""
-    planes, rows, tiles, tile = layout.slab
-    width, ray_tiles = tiles * tile, layout.rays[1] // tile
-    _, real_rows, real_columns = layout.voxels
-    plane_powers = _plane_powers(layout)
+    planes, tiled = len(slab), (layout.rays[0], layout.rays[1] // layout.tile, layout.tile)
 
-    def add_plane(plane: Array, total: Array) -> Array:
-        position, slope, down = _at_tiles(to_voxels, plane_powers[plane], layout.rays[0], ray_tiles, tile)
-        corner, column, row = _split(position, width, tile)
-        hits_rows = abs(position[1] - (rows - 1) / 2) < real_rows / 2 + 2
-        from_middle = jnp.where(hits_rows, position[0] - (real_columns - 1) / 2, jnp.inf)
-        corner, column, row, from_middle, column_slope, row_drift, column_stretch, row_stretch = _per_tile(
-            corner + plane * (rows * width), column, row, from_middle, *slope, 1 / slope[0], 1 / down[1]
+    def from_whole(slab: Array, to_voxels: Array) -> Array:
+        def through(plane: Array) -> Array:
+            return _on_plane(plane, slab, plane * (slab.size // planes), to_voxels, layout)
+
+        return lax.platform_dependent(
+            cpu=lambda: lax.fori_loop(0, planes, lambda plane, total: total + through(plane), jnp.zeros(tiled, "f")),
+            default=lambda: jax.vmap(through)(jnp.arange(planes)).sum(0),  # a plane at a time would leave a GPU idle
         )
-        by_column = _taps(_along_tile(column, column_slope - 1, tile), column_stretch)
-        by_row = _taps(_along_tile(row, row_drift, tile), row_stretch)
-        # A run that leaves its row would go on into the next one.
-        hits = abs(_along_tile(from_middle, column_slope, tile)) < real_columns / 2 + 1.5
-        return total + jnp.where(hits, _blend(slab.ravel(), width, corner, by_column, by_row, tile), 0)
 
-    start = jnp.zeros((layout.rays[0], ray_tiles, tile), jnp.float32)
-    total = lax.fori_loop(0, planes, add_plane, start)
-    return total.reshape(layout.rays)
+    def from_copies(slab: Array, to_voxels: Array) -> Array:
+        """Without the copy of each plane, its gradient would be as large as the slab."""
+
+        def add(total: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + _on_plane(*own, 0, to_voxels, layout), None
+
+        return lax.scan(jax.checkpoint(add, prevent_cse=False), jnp.zeros(tiled, "f"), (jnp.arange(planes), slab))[0]
+
+    return differentiated_as(from_copies, from_whole)(slab, to_voxels).reshape(layout.rays)
 
 
 def smooth_planes(slab: Array, side: float | Array) -> Array:
