@@ -202,5 +202,5 @@ def _conclude(
     spread = (stress + noise / count)[:, :3]
     relative = (widths[:, 3:6] / np.maximum(spread, 1e-300)).clip(0, 1)
     widths[:, 3:] *= exprel((relative[:, _FIRST] + relative[:, _SECOND]) / 2)
-    independent = spread.sum(axis=1) / np.maximum(variance[:, :3].sum(axis=1), 1e-300)
-    return stress, widths, np.minimum(independent, count[:, 0])
+    independent = spread.sum(axis=1).clip(1e-30) / variance[:, :3].sum(axis=1).clip(1e-60)
+    return stress, widths, independent.clip(1, count[:, 0])

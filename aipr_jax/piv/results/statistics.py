@@ -82,8 +82,8 @@ def track_statistics(
 
 def statistics_warnings(statistics: Statistics) -> Iterator[str]:
     """Where the intervals cannot be relied on."""
-    if 0 < (typical := np.nanmedian(statistics.independent)) < _FEW_INDEPENDENT:
-        cause = f"a typical bin's samples are worth only {typical:.0f} independent ones"
+    if (typical := np.nanmedian(statistics.independent)) < _FEW_INDEPENDENT:
+        cause = f"the number of independent samples in a typical bin is only {typical:.0f}"
     elif len(statistics.frames) < _FEW_FRAMES:
         cause = f"{len(statistics.frames)} frames cannot show how the flow changes"
     else:
