@@ -17,15 +17,14 @@ from aipr_jax.tracking.smoothing_model import (
     RARE,
     Batch,
     Smoothing,
-    cut,
     level_likelihoods,
     over_axes,
     power_at,
     prepare,
     side_by_side,
-    whole_tracks,
     without_outliers,
 )
+from aipr_jax.tracking.smoothing_runs import cut, measurements, whole_tracks, without_breaks
 
 __all__ = ["Smoothing", "choose_smoothing", "smooth_tracks"]
 
@@ -40,8 +39,9 @@ def smooth_tracks(tracks: Tracks, smoothing: Smoothing | None = None) -> Tracks:
     """The same rows with smoothed position, velocity and acceleration, their sigmas, and the raw ones in `measured`.
 
     A row whose `position_sigma` is inf is a bridged gap: it gets smoothed values, and NaN in `measured`. Outliers are
-    passed over. A track of one measurement has NaN for its velocity, and one of two for its acceleration. The sigmas
-    are None if the noise is unknown: double frames that state no `position_sigma`.
+    passed over, and the two sides of a jump are smoothed apart. A track of one measurement has NaN for its velocity,
+    and one of two for its acceleration. The sigmas are None if the noise is unknown: double frames that state no
+    `position_sigma`.
 
     Args:
         tracks: In any order. Their times may have gaps.
@@ -56,18 +56,20 @@ def smooth_tracks(tracks: Tracks, smoothing: Smoothing | None = None) -> Tracks:
     runs = whole_tracks(tracks)
     if smoothing is None or (not smoothing.levels and runs.length.max(initial=0) > 2):
         smoothing = choose_smoothing(tracks)
+    runs = without_breaks(tracks, runs, smoothing.step, float(np.linalg.norm(smoothing.noise)))
     pieces, begin, end = cut(runs, _CORE, _MARGIN)
     state, sigma = np.empty((2, 3, len(tracks), 3))
-    measured = np.empty((len(tracks), 3))
     for chosen in _batches(pieces.length):
         batch = side_by_side(tracks, pieces, chosen, smoothing.step)
         nth = np.arange(len(batch.row))[:, None]
         core = (nth >= begin[chosen]) & (nth < end[chosen])
         rows = batch.row[core]
         state[:, rows], sigma[:, rows] = (values[:, core] for values in _smooth_batch(batch, smoothing))
-        measured[rows] = np.where(batch.measured[..., None], batch.position, np.nan)[core]
+    unplaced = np.isnan(state[0])
+    state[0][unplaced], sigma[0][unplaced] = tracks.position[unplaced], np.inf
     sigmas = list(sigma) if smoothing.noise_known else [None] * 3
-    smoothed = replace(tracks, measured=measured, position=state[0], velocity=state[1], acceleration=state[2])
+    smoothed = replace(tracks, position=state[0], velocity=state[1], acceleration=state[2])
+    smoothed = replace(smoothed, measured=measurements(tracks))
     return replace(smoothed, position_sigma=sigmas[0], velocity_sigma=sigmas[1], acceleration_sigma=sigmas[2])
 
 
@@ -92,8 +94,7 @@ def _smooth_batch(batch: Batch, smoothing: Smoothing) -> tuple[np.ndarray, np.nd
     count = batch.measured.sum(axis=0)
     for derivative in (1, 2):
         state[derivative][:, count <= derivative] = sigma[derivative][:, count <= derivative] = np.nan
-    unplaced = (count < 2) & ~batch.measured
-    state[0][unplaced], sigma[0][unplaced] = batch.position[unplaced], np.inf
+    state[0][(count < 2) & ~batch.measured] = np.nan
     return state, sigma
 
 

@@ -9,15 +9,13 @@ from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.tracking.smoothing_model import (
     RARE,
     Batch,
-    Runs,
     Smoothing,
-    cut,
     level_likelihoods,
     prepare,
     side_by_side,
-    whole_tracks,
     without_outliers,
 )
+from aipr_jax.tracking.smoothing_runs import Runs, cut, whole_tracks, without_breaks
 
 _SAMPLE_ROWS = 4000  # give the noise to about 2 %
 _PIECE_ROWS = 48  # in the sample, at most; each piece has one level of acceleration
@@ -40,7 +38,7 @@ def choose_smoothing(tracks: Tracks) -> Smoothing:
     step = float(np.quantile(elapsed, 0.5, method="lower")) if len(elapsed) else 1.0
     if not len(tracks):
         return _as_stated(step, np.zeros((0, 3)), 1.0)
-    batch = _sample(tracks, runs, step)
+    batch = _sample(tracks, without_breaks(tracks, runs, step), step)
     size = float(np.abs(batch.position[batch.measured]).max(initial=0)) or 1.0
     smoothing = _as_stated(step, batch.sigma[batch.measured], size)
     if not len(bends := _differences(batch, 2)):
@@ -70,7 +68,10 @@ def _sample(tracks: Tracks, runs: Runs, step: float) -> Batch:
     """Pieces at random, so that a row of a long track is as likely to be in it as one of a short track."""
     pieces, _, _ = cut(runs, _PIECE_ROWS, 0)
     order = np.random.default_rng(0).permutation(len(pieces.start))
-    order = order[np.argsort(-np.minimum(pieces.length[order], 4), kind="stable")]  # short ones only for want of others
+    first, last = (tracks.position[pieces.order[pieces.start + nth]] for nth in (0, pieces.length - 1))
+    moves = (first != last).any(axis=1)  # a position that never changes was rounded or copied, and shows no noise
+    order = order[moves[order]] if moves.any() else order
+    order = order[np.argsort(-np.minimum(pieces.length[order], 4), kind="stable")]  # short ones for want of others
     chosen = order[: np.searchsorted(pieces.length[order].cumsum(), _SAMPLE_ROWS) + 1]
     return side_by_side(tracks, pieces, chosen, step)
 

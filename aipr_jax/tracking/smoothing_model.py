@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.ndimage import maximum_filter1d, uniform_filter1d
 
-from aipr_jax.errors import InputError
 from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.tracking.smoothing_filter import Motion, Paths, log_likelihoods, motion_model, surprises
+from aipr_jax.tracking.smoothing_runs import Runs, measurements
 
 Triple = tuple[float, ...]
 RARE = 0.003  # the share of a level that a sample cannot show
@@ -54,41 +54,12 @@ class Batch(NamedTuple):
     """Pieces of tracks side by side, as (rows, pieces) arrays. Short ones end in rows without a measurement."""
 
     row: np.ndarray  # in the table
-    present: np.ndarray  # false past a piece's end
     measured: np.ndarray
     time: np.ndarray  # in usual steps from the piece's start
     step: np.ndarray  # from the row before, as an index into `steps`
     steps: np.ndarray  # (kinds,) in usual steps; the first is 1
-    position: np.ndarray  # (rows, pieces, 3)
+    position: np.ndarray  # (rows, pieces, 3) as measured; NaN in a gap
     sigma: np.ndarray  # (rows, pieces, 3) as stated; else NaN
-
-
-class Runs(NamedTuple):
-    """A table's rows in order of track and time, and stretches of them."""
-
-    order: np.ndarray
-    start: np.ndarray  # (stretches,) in `order`
-    length: np.ndarray
-
-
-def whole_tracks(tracks: Tracks) -> Runs:
-    order = np.lexsort((tracks.t, tracks.track))
-    track = tracks.track[order]
-    same = track[1:] == track[:-1]
-    if (twice := np.flatnonzero(same & ~(np.diff(tracks.t[order]) > 0))).size:
-        raise InputError(f"track {track[twice[0]]} has two rows at one time, in frame {tracks.frame[order[twice[0]]]}")
-    start = np.flatnonzero(np.r_[True, ~same][: len(track)])
-    return Runs(order, start, np.diff(start, append=len(track)))
-
-
-def cut(runs: Runs, core: int, margin: int) -> tuple[Runs, np.ndarray, np.ndarray]:
-    """Pieces of at most `core` rows with a margin on either side, and where in each its core begins and ends."""
-    counts = np.where(runs.length <= core + 2 * margin, 1, -(-runs.length // core))
-    run = np.repeat(np.arange(len(counts)), counts)
-    nth, length = np.arange(len(run)) - (counts.cumsum() - counts)[run], runs.length[run]
-    begin, end = nth * length // counts[run], (nth + 1) * length // counts[run]
-    first, last = np.maximum(begin - margin, 0), np.minimum(end + margin, length)
-    return Runs(runs.order, runs.start[run] + first, last - first), begin - first, end - first
 
 
 def side_by_side(tracks: Tracks, runs: Runs, chosen: np.ndarray, step: float) -> Batch:
@@ -100,16 +71,12 @@ def side_by_side(tracks: Tracks, runs: Runs, chosen: np.ndarray, step: float) ->
     kind, odd = np.zeros(row.shape, int), elapsed != 1
     steps, inverse = np.unique(elapsed[odd], return_inverse=True)
     kind[odd] = inverse + 1
-    position = (tracks.position if tracks.measured is None else tracks.measured)[row].astype(float)
-    sigma = (
-        np.full_like(position, np.nan) if tracks.position_sigma is None else tracks.position_sigma[row].astype(float)
-    )
-    measured = present & np.isfinite(position).all(axis=-1) & ~np.isinf(sigma).any(axis=-1)
-    if tracks.measured is not None:  # smoothed before: its sigmas are no longer those of the measurements
-        sigma[:] = np.nan
-    return Batch(
-        row, present, measured, time, kind, np.r_[1.0, steps], position, np.where(np.isinf(sigma), np.nan, sigma)
-    )
+    rows = tracks[row.ravel()]
+    position = measurements(rows).reshape(*row.shape, 3)
+    sigma = np.full_like(position, np.nan)
+    if rows.position_sigma is not None and rows.measured is None:  # once smoothed, they are not the measurements'
+        sigma[:] = np.where(np.isinf(rows.position_sigma), np.nan, rows.position_sigma).reshape(sigma.shape)
+    return Batch(row, present & np.isfinite(position[..., 0]), time, kind, np.r_[1.0, steps], position, sigma)
 
 
 def prepare(batch: Batch, smoothing: Smoothing) -> tuple[Paths, Motion, np.ndarray]:

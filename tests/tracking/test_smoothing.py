@@ -110,6 +110,15 @@ def test_outliers_and_gaps_do_not_spoil_a_track(turbulent):
     assert_array_equal(np.isnan(found.measured[:, 0]), bridged[kept])
 
 
+def test_the_two_sides_of_a_jump_or_a_long_gap_are_smoothed_apart(turbulent):
+    truth, raw, smoothing = turbulent
+    later = raw.frame > 4 + raw.track % 14
+    jumps, pauses = later & (raw.track % 2 == 0), later & (raw.track % 2 == 1)
+    found = smooth_tracks(replace(raw, position=raw.position + 20 * jumps[:, None], t=raw.t + 100 * pauses), smoothing)
+    apart = smooth_tracks(replace(raw, track=raw.track + 1000 * later), smoothing)
+    assert error(found, apart, "velocity") < 1e-3 * error(apart, truth, "velocity")
+
+
 def test_a_particle_unlike_the_sample_is_followed(turbulent):
     """At rest, and then swept up as by a jet."""
     frame, rng = np.arange(60), np.random.default_rng(2)
