@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from aipr_jax.xla import is_traced
+from aipr_jax.xla import is_traced, on_cpu
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], thread
 
 def over_cores(function: Callable[[Item], Result], items: Iterable[Item], most: int = 32) -> Iterator[Result]:
     """`map` for a jitted function: on up to `most` cores of a CPU at once, and in turn on an accelerator."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return map(function, items)
     return in_threads(lambda item: jax.block_until_ready(function(item)), items, min(cores(), most))
 

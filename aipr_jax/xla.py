@@ -39,6 +39,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def map_in_turn_on_cpu(function: Callable[[Any], Tree], items: Any) -> Tree:
+    """`lax.map` on a CPU, where one item stays in the cache; `jax.vmap` elsewhere, where a loop would idle."""
+    return lax.platform_dependent(items, cpu=functools.partial(lax.map, function), default=jax.vmap(function))
+
+
 def _through_idle_loop(values: Tree) -> Tree:
     never = lax.optimization_barrier(0)
     return lax.fori_loop(0, never, lambda _, tree: jax.tree.map(lambda array: array * array, tree), values)

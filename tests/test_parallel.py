@@ -1,11 +1,9 @@
 import functools
 import threading
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from numpy.testing import assert_array_equal
 
 from aipr_jax import Grid, parallel
@@ -42,7 +40,7 @@ def test_tiles_make_the_whole_in_threads_and_under_transformations(monkeypatch):
 
 def test_frames_at_once_follow_cores_and_memory(monkeypatch):
     monkeypatch.setattr(capacity, "cores", lambda: 16)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64e9))
+    monkeypatch.setattr(capacity, "available_memory", lambda: 64e9)
     paper, large = (Grid.centred((140, 780, 780)), 3 * 10**6), (Grid.centred((256, 2048, 2048)), 2 * 10**7)
     cases = (*paper, "fit"), (*paper, "aipr"), (*large, "fit --no-volume"), (*large, "sf-mart")
     assert [capacity.frames_at_once(*case, None) for case in cases] == [8, 2, 3, 1]

@@ -11,6 +11,7 @@ from aipr_jax.errors import InputError
 
 # Without markup, so that a file name with brackets prints as it is.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_LONGEST_WAIT = 30 * 86_400  # seconds, as one process of a job may finish long before another
 
 
 class _Printer(logging.Handler):
@@ -19,6 +20,7 @@ class _Printer(logging.Handler):
 
 
 def start_logging() -> None:
+    """Prints the package's messages, and silences those of libraries that would repeat its errors."""
     logger = logging.getLogger("aipr_jax")
     logger.handlers, logger.propagate = [_Printer()], False
     logger.setLevel(logging.INFO)
@@ -36,10 +38,14 @@ def keep_compilations() -> None:
 
 
 def join_job() -> None:
+    """Joins the other processes of a SLURM or MPI job, with this one's share of its node's GPUs."""
     import jax
 
+    from aipr_jax.cluster import own_gpus
+
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow the scheduler's SIGTERM
     try:
-        jax.distributed.initialize(shutdown_timeout_seconds=30 * 86_400)  # one process may finish long before another
+        jax.distributed.initialize(local_device_ids=own_gpus(), shutdown_timeout_seconds=_LONGEST_WAIT)
     except (ValueError, RuntimeError) as error:
         raise InputError(f"--distributed found no job to join ({error}); start it with srun or mpirun") from error
 
@@ -56,4 +62,5 @@ def progress_bar(label: str) -> Iterator[Callable[..., None]]:
 
 
 def counted(count: int, noun: str) -> str:
+    """Such as "1 frame" or "2 frames"."""
     return f"{count} {noun}{'s' * (count != 1)}"

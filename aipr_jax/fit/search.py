@@ -11,21 +11,28 @@ from jax import Array, lax
 from aipr_jax.fit.model import Frame, Optics, image_terms, sharpen, stiffness
 from aipr_jax.geometry.sightlines import cross_box, line_through
 from aipr_jax.imaging.filters import dilate, gaussian_blur
-from aipr_jax.xla import materialise
+from aipr_jax.xla import map_in_turn_on_cpu, materialise
 
 SEGMENT = 32  # samples along a line, of which the best is kept
-_NODES = np.array([0, 0.25, 0.75, 1])
+_NODES = np.array([0, 0.25, 0.75, 1])  # fractions of a line, through whose images a cubic is laid
 _TO_CUBIC = np.linalg.inv(np.vander(_NODES, increasing=True)).tolist()
-UNSEEN = -1e4
+UNSEEN = -1e4  # stands for the brightness of a pixel that is not usable
+# These two were set by trial on synthetic scenes.
+_MATCHED_WIDTH = 0.8  # of the spots' sigma: the blur that picks a spot out of the sharpened residual
+_MATCHED_GAIN = 1.4  # by which that narrower blur overstates a lone spot's peak
+_SAMPLE_SPACING = 1.1  # pixels between samples, in the camera where a line of sight is longest
 
 
 class ResidualPeaks(NamedTuple):
+    """Where, and how brightly, the images ask for more particles."""
+
     brightness: Array  # canvas: what a lone particle centred on each pixel would need to explain the residual
     peaks: Array  # canvas, true on its local maxima
     finer: Array  # (2, 2, *canvas): `brightness` at half-pixel steps down and along; UNSEEN out of view
 
 
 def find_residual_peaks(residual: Array, frame: Frame, optics: Optics) -> ResidualPeaks:
+    """Filters the `residual` canvas with a spot."""
     sigma = jnp.exp(optics.sigma[..., 0])
     rows, columns = (side - 2 * frame.window for side in residual.shape[1:])
     pixel = jnp.arange(residual.shape[2]) - frame.window, jnp.arange(residual.shape[1])[:, None] - frame.window
@@ -33,9 +40,9 @@ def find_residual_peaks(residual: Array, frame: Frame, optics: Optics) -> Residu
         c[:, None, None] * term for c, term in zip(optics.gain.T, image_terms(pixel, (rows, columns)), strict=True)
     )
     matched = jax.vmap(gaussian_blur, (0, 0, None))(
-        sharpen(residual, frame), 0.8 * sigma.mean(0), frame.window // 2 - 1
+        sharpen(residual, frame), _MATCHED_WIDTH * sigma.mean(0), frame.window // 2 - 1
     )
-    scale = 2 * jnp.pi * sigma.prod(0) / stiffness(sigma, 0.0, frame.blur, frame.sharpening).level / 1.4
+    scale = 2 * jnp.pi * sigma.prod(0) / stiffness(sigma, 0.0, frame.blur, frame.sharpening).level / _MATCHED_GAIN
     brightness = materialise(matched * scale[:, None, None] * jnp.exp(-log_gain))
 
     def halfway(values: Array, axis: int) -> Array:
@@ -68,7 +75,7 @@ def follow(
     at_nodes = 2 * (at_nodes + frame.window) + 0.5
     cubic = materialise([sum(c * at_nodes[:, :, i] for i, c in enumerate(row)) for row in _TO_CUBIC])
     length = jnp.sqrt(((at_nodes[:, :, -1] - at_nodes[:, :, 0]) ** 2).sum(0)).max(0) / 2
-    stride = materialise(jnp.where(hits, 1 / jnp.clip(length / 1.1, 1, segments * SEGMENT), 2))
+    stride = materialise(jnp.where(hits, 1 / jnp.clip(length / _SAMPLE_SPACING, 1, segments * SEGMENT), 2))
     flat, unseen = finer.ravel(), materialise(unseen_share * heights)
 
     def best_in(segment: Array) -> Array:
@@ -95,6 +102,6 @@ def follow(
         packed = materialise(lax.bitcast_convert_type(score, jnp.int32) & -SEGMENT | sample)
         return functools.reduce(jnp.maximum, list(packed))
 
-    packed = lax.map(best_in, jnp.arange(segments))
+    packed = map_in_turn_on_cpu(best_in, jnp.arange(segments))
     along = (jnp.arange(segments)[:, None] * SEGMENT + (packed & SEGMENT - 1) + 0.5) * stride
     return lax.bitcast_convert_type(packed & -SEGMENT, jnp.float32), along, jnp.stack([near, far])

@@ -10,9 +10,10 @@ from jax.scipy.special import erf
 from aipr_jax.xla import materialise
 
 _ROWS_PER_PASS = {6: 6, 8: 8, 10: 5, 12: 4}  # XLA compiles a loop to one kernel only if its body is small
-_TILTED_ROWS = {6: 6, 8: 4, 10: 5, 12: 4}
+_TILTED_ROWS = {6: 6, 8: 4, 10: 5, 12: 4}  # the same for tilted spots; both by the pixels across a window
 WINDOWS = tuple(_ROWS_PER_PASS)
 _STEEPEST = 9.0  # bounds a tilt's exponent, since this far out the profiles are only rounding errors
+PIXEL_VARIANCE = 1 / 12  # pixels², of the even blur over one pixel, which a spot's sigma includes
 
 
 class SpotWindows(NamedTuple):
@@ -36,7 +37,7 @@ def place_spots(
     corner = jnp.clip(jnp.nan_to_num(start) + window, 0, last).astype(jnp.int32)
     corner += jnp.array([0, rows])[:, None, None] * jnp.arange(cameras)[:, None]
     corner, first, sigma, scale = materialise(
-        tuple(a.reshape(2, -1) for a in (corner, start - pixel, sigma, lax.rsqrt(2 * sigma**2 - 1 / 6)))
+        tuple(a.reshape(2, -1) for a in (corner, start - pixel, sigma, lax.rsqrt(2 * sigma**2 - 2 * PIXEL_VARIANCE)))
     )
     edges = materialise(erf((first[:, None] + jnp.arange(window + 1.0)[:, None] - 0.5) * scale[:, None]))
     profile = (edges[:, 1:] - edges[:, :-1]) * (sigma[:, None] * (jnp.pi / 2) ** 0.5)

@@ -13,10 +13,14 @@ from scipy.special import erf
 
 from aipr_jax.fit.descent import Descent, StepRule, descend
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, Stiffness, stiffness
-from aipr_jax.xla import WIDE_VECTORS
+from aipr_jax.fit.spots import PIXEL_VARIANCE
+from aipr_jax.xla import WIDE_VECTORS, on_cpu
 
 _descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
-_GLINT = 5.0  # typical peaks, beyond which a pixel counts no more, so that a few cannot outweigh a frame
+_BRIGHTEST = 5.0  # typical peaks, beyond which a pixel counts no more, so that a few cannot outweigh a frame
+_SEEN, _WHOLLY_SEEN = 0.5, 0.95  # shares of a spot that fall on usable pixels
+_WIDTHS = np.geomspace(0.33, 3, 200)  # pixels: a table's sigmas, from the narrowest spot to more than a window holds
+_ACCELERATOR_CHUNKS = 16  # that it takes as one, since a single one would leave it idle
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class State:
 
     @cached_property
     def seen(self) -> np.ndarray:
-        return np.asarray(self.descent.projections.visible > 0.5)
+        return np.asarray(self.descent.projections.visible > _SEEN)
 
     @cached_property
     def well_seen(self) -> np.ndarray:
@@ -96,7 +100,7 @@ class State:
 
         Real particles lie at random, which makes it 1. Ghosts work together to mimic spots, which lowers it.
         """
-        counted = (self.descent.projections.visible > 0.95) & self.well_seen
+        counted = (self.descent.projections.visible > _WHOLLY_SEEN) & self.well_seen
         energy, blurred = _lone_energies(self.sigma, float(self.frame.blur), self.frame.window)
         apart = self.peak**2 * (energy.prod(0) - blurred.prod(0))
         if self.frame.tilted:
@@ -110,11 +114,12 @@ class State:
 
 def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarray]:
     """Along one axis, a spot's profile times itself and times its blur, summed over pixels."""
-    widths, offsets = np.geomspace(0.33, 3, 200)[:, None, None], np.linspace(0, 1, 8, endpoint=False)[:, None]
+    widths, offsets = _WIDTHS[:, None, None], np.linspace(0, 1, 8, endpoint=False)[:, None]
     edges = np.arange(window + 1) - (window + 1) / 2 + offsets
-    profile = np.diff(erf(edges / np.sqrt(2 * widths**2 - 1 / 6))) * widths * np.sqrt(np.pi / 2)
+    profile = np.diff(erf(edges / np.sqrt(2 * widths**2 - 2 * PIXEL_VARIANCE))) * widths * np.sqrt(np.pi / 2)
     blurred = gaussian_filter1d(profile, blur, mode="constant", radius=window // 2 - 1)
-    place = (np.log(sigma / 0.33) * (199 / np.log(3 / 0.33)) + 0.5).astype(np.int32)
+    narrowest, widest = _WIDTHS[[0, -1]].tolist()
+    place = (np.log(sigma / narrowest) * ((len(_WIDTHS) - 1) / np.log(widest / narrowest)) + 0.5).astype(np.int32)
     return [
         (profile * other).sum(-1).mean(-1).astype(np.float32).take(place, mode="clip") for other in (profile, blurred)
     ]
@@ -122,28 +127,41 @@ def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarr
 
 @jax.jit
 def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
-    squares = (jnp.minimum(image**2, _GLINT**2) for image in (residual, signal))
+    squares = (jnp.minimum(image**2, _BRIGHTEST**2) for image in (residual, signal))
     return jnp.stack([jnp.where(lit, own, 0).sum() for own in squares]) / jnp.maximum(lit.sum(), 1)
+
+
+def _joined(array: Any, chunks: int) -> Any:
+    """The first chunks of a (capacity, ..., length) array, as (..., chunks × length)."""
+    return array[:chunks].transpose(*range(1, array.ndim - 1), 0, -1).reshape(*array.shape[1:-1], -1)
+
+
+@jax.jit(static_argnames="chunks")
+def _joined_on_device(tables: Any, chunks: int) -> Any:
+    return jax.tree.map(lambda array: _joined(array, chunks), tables)
 
 
 def settle(
     particles: FitParticles, frame: Frame, optics: Optics, lit: Array, *, rule: StepRule, misfit: float, capacity: int
 ) -> State:
     """Descends at a `rule`. `capacity` is in chunks; another one compiles anew."""
-    count = len(particles.brightness)
-    chunks = -(-count // CHUNK)
+    count, together = len(particles.brightness), 1 if on_cpu() else min(capacity, _ACCELERATOR_CHUNKS)
+    length, capacity = together * CHUNK, -(-capacity // together)
+    chunks = -(-count // length)
 
     def pack(array: np.ndarray) -> np.ndarray:
-        packed = np.zeros((capacity, *array.shape[:-1], CHUNK), np.float32)
-        padded = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, chunks * CHUNK - count)])
-        packed[:chunks] = np.moveaxis(padded.reshape(*array.shape[:-1], chunks, CHUNK), -2, 0)
+        packed = np.zeros((capacity, *array.shape[:-1], length), np.float32)
+        padded = np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, chunks * length - count)])
+        packed[:chunks] = np.moveaxis(padded.reshape(*array.shape[:-1], chunks, length), -2, 0)
         return packed
 
-    def unpack(array: Any) -> np.ndarray:
-        return np.moveaxis(np.asarray(array)[:chunks], 0, -2).reshape(*array.shape[1:-1], chunks * CHUNK)[..., :count]
-
     packed = jax.tree.map(pack, (particles.unknowns, particles.priors))
-    *per_particle, model, residual = _descend(*packed, chunks, frame, optics, rule, np.float32(misfit))
-    descent = Descent(*jax.tree.map(unpack, per_particle), model=model, residual=residual)  # type: ignore[misc]
+    *tables, model, residual = _descend(*packed, chunks, frame, optics, rule, np.float32(misfit))
+    if on_cpu():
+        tables = jax.tree.map(lambda array: _joined(np.asarray(array), max(chunks, 1)), tables)
+    else:  # only the chunks in use come back, and all at once
+        tables = jax.device_get(_joined_on_device(tables, max(chunks, 1)))
+    per_particle = jax.tree.map(lambda array: array[..., :count], tables)
+    descent = Descent(*per_particle, model=model, residual=residual)  # type: ignore[misc]
     moved = particles._replace(**descent.unknowns._asdict())
     return State(moved, descent, frame, *_mean_squares(residual, frame.signal, lit).tolist())

@@ -4,20 +4,22 @@ A network alone cannot tell a ghost from a particle, as the evidence lies far al
 network only has to say which blobs look wrong; MART then hands their light to the blobs on the same lines.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from aipr_jax.imaging.filters import convolve, gaussian_blur
-from aipr_jax.models.inference import run_network
-from aipr_jax.models.particle_net import ParticleNet, Variables
-from aipr_jax.tomo.mart import finish, mart_iteration, mlos, rays_of
+from aipr_jax.models.inference import MOST_THREADS, block_logits, cut_block, tile_sides
+from aipr_jax.models.particle_net import ParticleNet, Variables, folded_layers
+from aipr_jax.parallel import from_tiles
+from aipr_jax.tomo.mart import Rays, finish, mart_iteration, mlos, rays_of
+from aipr_jax.tomo.metrics import quality
 from aipr_jax.tomo.projector import CameraRays, Projector, Sweep
 from aipr_jax.tomo.sweep import from_slab, integrate, spread, to_slab
-from aipr_jax.xla import wide_jit
+from aipr_jax.xla import is_traced, materialise, wide_jit
 
 # It works on cells of 2×2×2 voxels, which doubles its reach and costs a quarter as much.
 NETWORK = ParticleNet(layers=2, channels=32, outputs=8, normalise=False)
@@ -27,6 +29,12 @@ _MART_ITERATIONS = 4
 # The projection of a true volume is this much softer than the images. Left sharp, MART would undo each stage's shapes.
 _SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
+_SHARPENING = 0.85  # of the residual's blur by one pixel, which is taken from it
+# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after.
+_SETTLED = 0.004
+_COMPARED_PLANES = 4  # one in so many
+
+StageInputs = tuple[Array, ...]  # four (z, y, x) float16 volumes
 
 
 def to_cells(volume: Array) -> Array:
@@ -36,11 +44,11 @@ def to_cells(volume: Array) -> Array:
     return padded.reshape(depth, 2, rows, 2, columns, 2).transpose(0, 2, 1, 3, 5, 4).reshape(depth, rows, 8, columns)
 
 
-@jax.jit(static_argnames="shape")
-def from_cells(cells: Array, shape: Sequence[int]) -> Array:
+def from_cells(cells: Array) -> Array:
+    """The inverse of `to_cells`, with even sides."""
     depth, rows, _, columns = cells.shape
     split = cells.reshape(depth, rows, 2, 2, 2, columns).transpose(0, 2, 1, 3, 5, 4)
-    return split.reshape(2 * depth, 2 * rows, 2 * columns)[: shape[0], : shape[1], : shape[2]]
+    return split.reshape(2 * depth, 2 * rows, 2 * columns)
 
 
 def _residual_back_projection(estimate: Array, rays: Array, sweep: Sweep) -> Array:
@@ -54,7 +62,7 @@ def _residual_back_projection(estimate: Array, rays: Array, sweep: Sweep) -> Arr
             view.usable, integrate(view.unhidden(slab, sweep.layout), view.to_voxels, sweep.layout), 0
         )
         left = measured - predicted * measured.sum() / jnp.maximum(predicted.sum(), 1e-20)
-        return (total + spread(left - 0.85 * gaussian_blur(left, 1.0, 2), view.to_rays, sweep.layout)).astype(
+        return (total + spread(left - _SHARPENING * gaussian_blur(left, 1.0, 2), view.to_rays, sweep.layout)).astype(
             total.dtype
         ), None
 
@@ -68,19 +76,33 @@ def first_estimate(images: Array, projector: Projector) -> Array:
 
 
 @wide_jit()
-def stage_inputs(estimate: Array, previous: Array, images: Array, projector: Projector) -> Array:
-    """Float16 cells of four volumes: MART on the (z, y, x) `estimate`, the estimate, its residual, the one before."""
-    rays, layout = rays_of(convolve(images, _SOFTEN), projector), projector.sweeps[0].layout
-    slab = jnp.where(projector.seen_by > 0, to_slab(estimate, layout) + _FLOOR, 0)
-    refined = finish(
-        lax.fori_loop(0, _MART_ITERATIONS, lambda _, slab: mart_iteration(slab, rays, projector), slab), projector
-    )
-    residual = sum(
-        (_residual_back_projection(estimate, *pair) for pair in zip(rays, projector.sweeps, strict=True)),
-        jnp.float16(0),
-    )
-    volumes = jnp.sqrt(2 * refined), estimate, residual * (4 / len(images)), previous
-    return jnp.concatenate([to_cells(volume.astype(jnp.float16)) for volume in volumes], -2)
+def _refined(estimate: Array, rays: Rays, projector: Projector) -> Array:
+    slab = jnp.where(projector.seen_by > 0, to_slab(estimate, projector.sweeps[0].layout) + _FLOOR, 0)
+    slab = lax.fori_loop(0, _MART_ITERATIONS, lambda _, slab: mart_iteration(slab, rays, projector), slab)
+    return jnp.sqrt(2 * finish(slab, projector)).astype(jnp.float16)
+
+
+@wide_jit()
+def _residual(estimate: Array, rays: Rays, projector: Projector) -> Array:
+    each = (_residual_back_projection(estimate, *pair) for pair in zip(rays, projector.sweeps, strict=True))
+    return (sum(each, jnp.float16(0)) * (4 / projector.images_shape[0])).astype(jnp.float16)
+
+
+@wide_jit()
+def softened_rays(images: Array, projector: Projector) -> Rays:
+    """What every stage compares its estimate with."""
+    return rays_of(convolve(images, _SOFTEN), projector)
+
+
+def stage_inputs(estimate: Array, previous: Array, rays: Rays, projector: Projector) -> StageInputs:
+    """The root of MART's result from the (z, y, x) `estimate`; the estimate; its residual; and the one before."""
+    residual = _residual(estimate, rays, projector)  # first, since it needs the most room
+    return _refined(estimate, rays, projector), estimate, residual, previous
+
+
+def input_cells(inputs: Sequence[Array]) -> Array:
+    """(z/2, y/2, INPUTS, x/2) from the four volumes."""
+    return jnp.concatenate([to_cells(volume) for volume in inputs], -2)
 
 
 def corrected_logits(correction: Array, inputs: Array) -> Array:
@@ -88,25 +110,62 @@ def corrected_logits(correction: Array, inputs: Array) -> Array:
     return correction + 4 + jnp.log(inputs[..., :8, :].astype(jnp.float32) ** 2 + 2 * _FLOOR)
 
 
-def _next_cells(correction: Array, inputs: Array) -> Array:
-    return jax.nn.sigmoid(corrected_logits(correction, inputs)).astype(jnp.float16)
+@wide_jit("sides")
+def _next_tile(variables: Variables, inputs: StageInputs, corner: Array, *, sides: tuple[int, ...]) -> Array:
+    reach = len(layers := folded_layers(variables))
+    blocks = materialise([cut_block(volume[:, :, None], corner, sides, 2 * reach)[:, :, 0] for volume in inputs])
+    cells, inner = materialise(input_cells(blocks)), slice(reach, -reach)
+    correction = block_logits(layers, cells, corner // 2, [-(-side // 2) for side in inputs[0].shape])
+    logits = corrected_logits(correction, cells[inner, inner, :, inner])
+    return from_cells(materialise(jax.nn.sigmoid(logits))).astype(jnp.float16)
 
 
-def apply_stage(variables: Variables, inputs: Array | np.ndarray, shape: tuple[int, int, int]) -> Array:
+def apply_stage(variables: Variables, inputs: StageInputs) -> Array:
     """The next (z, y, x) estimate, as float16."""
-    return from_cells(run_network(variables, inputs, _next_cells, _TILE), shape)
+    shape = inputs[0].shape
+    cells = [-(-side // 2) for side in shape]
+    sides = tuple(2 * side for side in tile_sides(cells, _TILE))
+    one = functools.partial(_next_tile, jax.tree.map(jnp.asarray, variables), inputs, sides=sides)
+    whole = from_tiles(one, [2 * side for side in cells], sides, jnp.float16, MOST_THREADS)
+    return whole if whole.shape == shape else lax.slice(whole, (0, 0, 0), shape)
 
 
 @jax.jit
-def _where_lit(estimate: Array, start: Array) -> Array:
-    return jnp.where(start > 0, estimate, 0).astype(jnp.float32)
+def change(estimate: Array, previous: Array) -> Array:
+    """1 − Q between two estimates, and 0 if the later is empty."""
+    now, before = estimate[::_COMPARED_PLANES], previous[::_COMPARED_PLANES]
+    return (1 - quality(now, before)) * now.any()
 
 
-def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables]) -> Array:
-    """(z, y, x) volume from `clean_images`, scaled so that one typical particle peaks at 1, and a `Model`'s stages."""
-    start = estimate = previous = first_estimate(images, projector)
-    for variables in stages:
-        inputs, previous = stage_inputs(estimate, previous, images, projector), estimate
-        estimate = apply_stage(variables, inputs, projector.shape)
-        del inputs  # or two stages' would be held at once
-    return _where_lit(estimate, start)
+@jax.jit
+def _lit_bits(start: Array) -> Array:
+    """Where all cameras see light, with eight planes to a byte."""
+    return jnp.packbits(start > 0, 0)
+
+
+@jax.jit
+def _where_lit(estimate: Array, bits: Array) -> Array:
+    return jnp.where(jnp.unpackbits(bits, 0, len(estimate)), estimate, 0).astype(jnp.float32)
+
+
+def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables], *, repeats: int | None = None) -> Array:
+    """Reconstructs a (z, y, x) volume by MART and networks in turn.
+
+    Args:
+        images: from `clean_images`, scaled so that one typical particle peaks at 1.
+        projector: from `make_projector`.
+        stages: a `Model`'s. Each runs once, unless `repeats` is given.
+        repeats: ends as soon as a stage changes little, and runs the last one up to so many more times until then.
+    """
+    rays, estimate = softened_rays(images, projector), first_estimate(images, projector)
+    lit, previous = _lit_bits(estimate), estimate
+    traced, settled = is_traced((images, projector, stages)), jnp.bool_(False)
+    for variables in [*stages, *[stages[-1]] * (repeats or 0)]:
+        following = apply_stage(variables, stage_inputs(estimate, previous, rays, projector))
+        estimate, previous = jnp.where(settled, estimate, following) if traced else following, estimate
+        if repeats is not None:
+            settled |= change(estimate, previous) < _SETTLED
+            if not traced and settled:
+                break
+    del previous
+    return _where_lit(estimate, lit)

@@ -15,6 +15,8 @@ FIELD = Grid.centred((128, 256, 256))  # the paper's training volume
 
 
 class Setup(NamedTuple):
+    """The arguments of `make_scene`, but for its seed."""
+
     cameras: Sequence[Camera]
     grid: Grid
     image_shape: tuple[int, int]
@@ -23,6 +25,8 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """A kind of scene to train a reconstruction network on."""
+
     draw: Callable[[np.random.Generator], Setup]
     # Stored with the model. "cameras", "ppp" and "sigma" (voxels) are the [lowest, highest] that it has met.
     description: dict[str, Any]

@@ -10,6 +10,8 @@ Network = Literal["aipr", "aipr-loop"]
 
 @dataclass(frozen=True)
 class Schedule:
+    """How long a network is trained, and on what batches. `SCHEDULES` holds the presets'."""
+
     method: Network
     steps: int  # per stage
     batch: int  # sub-fields per step, over all devices
@@ -19,6 +21,7 @@ class Schedule:
     block: tuple[int, int, int] = (32, 32, 32)  # voxels of a sub-field: z, y, x
     learning_rate: float = 3e-3  # Adam's, at the top of a warm-up and cosine decay
     seed: int = 0
+    repeats: int = 0  # further runs of `aipr-loop`'s last stage that a crowded frame may take
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch", "fields", "checkpoint_every", "stages", "learning_rate"):

@@ -1,14 +1,16 @@
-"""3×3×3 convolution in forms that XLA's CPU back end runs many times faster than its own.
+"""3×3×3 convolution: plain on an accelerator, and on a CPU in forms that XLA runs many times faster than its own.
 
-They use Winograd's F(4, 3) (Lavin and Gray 2016), which gives four outputs from six products in place of twelve.
+Those use Winograd's F(4, 3) (Lavin and Gray 2016), which gives four outputs from six products in place of twelve.
 """
 
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 STEP = 4  # outputs per group
 _INPUT = (
@@ -34,19 +36,33 @@ def _mix(matrix: Sequence[Sequence[float]], arrays: Sequence[Array]) -> list[Arr
     return [functools.reduce(jnp.add, (c * a for c, a in zip(row, arrays, strict=True) if c)) for row in matrix]
 
 
-def convolve_volumes(volumes: Array, kernel: Array) -> Array:
-    """(batch, z, y, x, in) to (batch, z, y, x, out), with zero padding: what `flax.linen.Conv` computes.
+@jax.jit(static_argnames="products", inline=True)
+def convolve_volumes(volumes: Array, kernel: Array, products: DTypeLike = jnp.float32) -> Array:
+    """(batch, z, y, x, in) to float32 (batch, z, y, x, out), with zero padding: what `flax.linen.Conv` computes.
 
-    For training: F(4, 3) along depth, and 2D convolutions of the planes.
+    An accelerator multiplies in the type of `products`; a CPU always in float32.
     """
+
+    def plain(volumes: Array, kernel: Array) -> Array:
+        return convolve_plainly(volumes.astype(products), kernel.astype(products), "SAME").astype(jnp.float32)
+
+    return lax.platform_dependent(volumes, kernel, cpu=_convolve_planes, default=plain)
+
+
+def convolve_plainly(volumes: Array, kernel: Array, padding: str) -> Array:
+    """XLA's own convolution of (batch, z, y, x, in) volumes. It follows `jax.default_matmul_precision`."""
+    return lax.conv_general_dilated(volumes, kernel, (1, 1, 1), padding, dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
+
+
+def _convolve_planes(volumes: Array, kernel: Array) -> Array:
+    """F(4, 3) along depth, and 2D convolutions of the planes."""
     batch, depth, *plane, _ = volumes.shape
     padded = jnp.pad(volumes, ((0, 0), (1, -depth % STEP + STEP - 1), (0, 0), (0, 0), (0, 0)))
     groups = padded.reshape(batch, -1, STEP, *volumes.shape[2:])
     planes = [groups[:, :-1, i] for i in range(STEP)] + [groups[:, 1:, i] for i in range(2)]
     planes = [p.reshape(-1, *volumes.shape[2:]) for p in planes]
     products = [
-        # The transforms amplify rounding, so a GPU must not drop to TF32.
-        lax.conv_general_dilated(x, k, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest")
+        lax.conv_general_dilated(x, k, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
         for x, k in zip(_mix(_INPUT, planes), _mix(_KERNEL, list(kernel)), strict=True)
     ]
     return jnp.stack(_mix(_OUTPUT, products), 1).reshape(batch, -1, *plane, kernel.shape[-1])[:, :depth]
@@ -56,7 +72,7 @@ def _both_ways(matrix: Sequence[Sequence[float]]) -> np.ndarray:
     return np.kron(matrix, matrix).astype(np.float32)
 
 
-def rod_weights(kernel: Array) -> Array:
+def strip_weights(kernel: Array) -> Array:
     """A (3, 3, 3, in, out) kernel as the (36, out, 3 × in) matrices of `convolve_strip`."""
     return (_both_ways(_KERNEL) @ kernel.reshape(9, -1)).reshape(36, -1, kernel.shape[-1]).mT
 

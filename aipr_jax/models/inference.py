@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from aipr_jax.models.convolution import STEP, convolve_strip, rod_weights
+from aipr_jax.models.convolution import STEP, convolve_plainly, convolve_strip, strip_weights
 from aipr_jax.models.particle_net import Variables, folded_layers
 from aipr_jax.parallel import from_tiles
-from aipr_jax.xla import materialise, wide_jit
+from aipr_jax.xla import materialise, on_cpu, wide_jit
 
 Layers = list[tuple[Array, Array]]
-Finish = Callable[[Array, Array], Array]  # a tile's (z, y, outputs, x) logits and its inputs, to its result
+Finish = Callable[[Array, Array], Array]  # a tile's (z, y, outputs, x) logits and its inputs, to its (z, y, x) result
 
 TILE = (160, 80, 160)  # z, y, x
-_MOST_THREADS = 8  # each holds a tile of about 0.3 GB
+MOST_THREADS = 8  # each holds a tile of about 0.3 GB
+_ACCELERATOR_TILES = (1, 3, 3)  # times a CPU's sides: about 3 GB, and less is computed twice at the rims
 
 
 def _inside(first: Array | Sequence[Array], counts: Sequence[int], shape: Sequence[int]) -> Array:
@@ -28,15 +29,14 @@ def _inside(first: Array | Sequence[Array], counts: Sequence[int], shape: Sequen
 
 def _layers_at_once(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
     """(z, y, inputs, x), from voxel `first` on, to logits. Each layer takes one voxel off every face."""
+    values = block.mT
     for lag, (kernel, bias) in enumerate(layers, 1):
-        numbers = ("NDHCW", "DHWIO", "NDHCW")
-        x = lax.conv_general_dilated(block[None], kernel, (1, 1, 1), "VALID", None, None, numbers, precision="highest")
-        logits = x[0] + bias[..., None]
-        block = jnp.where(_inside(first + lag, logits[:, :, 0].shape, shape) & (logits > 0), logits, 0)
-    return logits
+        logits = convolve_plainly(values[None], kernel, "VALID")[0] + bias
+        values = jnp.where(_inside(first + lag, logits.shape[:3], shape).mT & (logits > 0), logits, 0)
+    return logits.mT
 
 
-def _layers_in_rods(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
+def _layers_in_strips(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
     """The same, for a CPU. A strip's results replace its inputs, of which no later strip reads any."""
     sides = block[:, :, 0].shape
     values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0)] * 2)
@@ -50,7 +50,7 @@ def _sweep(
     source: Array, kernel: Array, bias: Array, first: Array, counts: Sequence[int], shape: Sequence[int], is_last: bool
 ) -> Array:
     """One layer on (z, y, channels, x) values, whose first `counts` results are wanted."""
-    (inputs, outputs), weights = kernel.shape[-2:], materialise(rod_weights(kernel))
+    (inputs, outputs), weights = kernel.shape[-2:], materialise(strip_weights(kernel))
     # Only the strips that reach into the volume, or into the layer of zeros around it.
     low = jnp.maximum(-1 - first[:2], 0)
     strips = -((low - jnp.minimum(jnp.array(counts[:2]), jnp.array(shape[:2]) + 1 - first[:2])) // STEP)
@@ -69,36 +69,45 @@ def _sweep(
     return lax.fori_loop(0, strips.prod(), convolve, target)
 
 
+def block_logits(layers: Layers, block: Array, corner: Array, shape: Sequence[int]) -> Array:
+    """(z, y, outputs, x) logits of the tile at `corner` in a volume of that (z, y, x) `shape`.
+
+    The (z, y, inputs, x) `block` is the tile, with one more voxel on every face for each layer.
+    """
+    cpu, default = (functools.partial(way, shape=shape) for way in (_layers_in_strips, _layers_at_once))
+    return lax.platform_dependent(layers, block, corner - len(layers), cpu=cpu, default=default)
+
+
+def cut_block(volume: Array, corner: Array, sides: Sequence[int], reach: int) -> Array:
+    """A tile of a (z, y, channels, x) volume and `reach` voxels around it, as float32 and zero outside the volume."""
+    spare = [(reach, reach + 1)] * 2 + [(0, 0), (reach, reach + 1)]  # one more, as cells may overhang an odd side
+    depth, rows, columns = (side + 2 * reach for side in sides)
+    at, size = (corner[0], corner[1], 0, corner[2]), (depth, rows, volume.shape[2], columns)
+    # XLA pads only the part that is cut.
+    return lax.dynamic_slice(jnp.pad(volume, spare), at, size, allow_negative_indices=False).astype(jnp.float32)
+
+
+def tile_sides(shape: Sequence[int], largest: Sequence[int]) -> tuple[int, ...]:
+    """Of the fewest equal tiles that cover a (z, y, x) shape, where a CPU's may be as large as `largest`."""
+    counts = -(-np.array(shape) // np.multiply(largest, 1 if on_cpu() else _ACCELERATOR_TILES))
+    return tuple((-(-np.array(shape) // counts)).tolist())
+
+
 @wide_jit("sides", "finish")
 def _tile(variables: Variables, volume: Array, corner: Array, *, sides: tuple[int, ...], finish: Finish) -> Array:
-    layers, shape, (depth, rows, columns) = folded_layers(variables), (*volume.shape[:2], volume.shape[-1]), sides
-    volume, (z, y, x) = volume.reshape(*shape[:2], -1, shape[2]), (corner[0], corner[1], corner[-1])
-
-    def cut(reach: int) -> Array:
-        padded = jnp.pad(volume, [(reach, reach)] * 2 + [(0, 0), (reach, reach)])  # XLA makes only the part that is cut
-        size = (depth + 2 * reach, rows + 2 * reach, volume.shape[2], columns + 2 * reach)
-        return lax.dynamic_slice(padded, (z, y, 0, x), size, allow_negative_indices=False).astype(jnp.float32)
-
-    on_cpu, elsewhere = (functools.partial(way, shape=shape) for way in (_layers_in_rods, _layers_at_once))
-    first = jnp.stack([z, y, x]) - len(layers)
-    return finish(lax.platform_dependent(layers, cut(len(layers)), first, cpu=on_cpu, default=elsewhere), cut(0))
+    layers, shape = folded_layers(variables), (*volume.shape[:2], volume.shape[-1])
+    block, tile = (cut_block(volume.reshape(*shape[:2], -1, shape[2]), corner, sides, n) for n in (len(layers), 0))
+    return finish(block_logits(layers, block, corner, shape), tile)
 
 
 def run_network(variables: Variables, volume: Array | np.ndarray, finish: Finish, largest: Sequence[int]) -> Array:
-    """The `finish` of the logits of a (z, y, x) or (z, y, inputs, x) volume.
+    """The float32 (z, y, x) `finish` of the logits of a (z, y, x) or (z, y, inputs, x) volume.
 
-    Tiles have up to `largest` voxels along z, y and x, and real neighbours as wide as the network reaches.
+    A CPU's tiles have up to `largest` voxels along z, y and x. All have real neighbours as far as the network reaches.
     """
-    shape = (*volume.shape[:2], volume.shape[-1])
-    sides = tuple(-(-side // -(-side // most)) for side, most in zip(shape, largest, strict=True))
+    sides = tile_sides(shape := (*volume.shape[:2], volume.shape[-1]), largest)
     one = functools.partial(_tile, *jax.tree.map(jnp.asarray, (variables, volume)), sides=sides, finish=finish)
-    part = jax.eval_shape(finish, *[jax.ShapeDtypeStruct((1, 1, n, 1), jnp.float32) for n in _channels(variables)])
-    whole, tile = ((*own[:2], *part.shape[2:-1], own[2]) for own in (shape, sides))
-    return from_tiles(one, whole, tile, part.dtype, _MOST_THREADS)
-
-
-def _channels(variables: Variables) -> tuple[int, int]:
-    return variables["params"]["head"].shape[-1], variables["params"]["kernel0"].shape[-2]
+    return from_tiles(one, shape, sides, jnp.float32, MOST_THREADS)
 
 
 def _intensity(logits: Array, _inputs: Array) -> Array:

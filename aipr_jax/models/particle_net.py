@@ -27,10 +27,11 @@ class ParticleNet(nn.Module):
 
     @nn.compact
     def logits(self, volumes: Array, *, train: bool = False) -> Array:
-        """(batch, z, y, x, outputs) before the sigmoid."""
+        """(batch, z, y, x, outputs) before the sigmoid. To `train`, an accelerator multiplies in bfloat16."""
 
         def convolve(name: str, x: Array, channels: int) -> Array:
-            return convolve_volumes(x, self.param(name, nn.initializers.he_normal(), (3, 3, 3, x.shape[-1], channels)))
+            kernel = self.param(name, nn.initializers.he_normal(), (3, 3, 3, x.shape[-1], channels))
+            return convolve_volumes(x, kernel, jnp.bfloat16 if train else jnp.float32)
 
         x = volumes
         for i in range(self.layers):

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from aipr_jax.xla import on_cpu
 
 Variables = dict[str, Any]
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
@@ -25,7 +26,7 @@ def _cpu_has_bfloat16() -> bool:
 
 def multiplying_type(stored: DTypeLike) -> np.dtype:
     """The fastest type here in which to multiply numbers of that type. The products are the same in either."""
-    return jnp.dtype(stored if jax.default_backend() != "cpu" or _cpu_has_bfloat16() else jnp.float32)
+    return jnp.dtype(stored if not on_cpu() or _cpu_has_bfloat16() else jnp.float32)
 
 
 def _as_product(x: Array, kernel: Array, stride: int) -> Array:
@@ -39,12 +40,22 @@ def _as_product(x: Array, kernel: Array, stride: int) -> Array:
     return flat.reshape(*patches.shape[:3], -1)
 
 
+def _as_convolution(x: Array, kernel: Array, stride: int) -> Array:
+    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+    # Exact for bfloat16 values either way: a GPU's default, TF32, holds them whole.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout, precision=precision)
+
+
 def _convolve(x: Array, kernel: Array, stride: int) -> Array:
     x, kernel = (array.astype(multiplying_type(x.dtype)) for array in (x, kernel))
-    if len(kernel) == 1 or x.dtype != jnp.float32:
-        return _as_product(x, kernel, stride)
-    padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout, precision="highest")
+    product, convolution = (functools.partial(way, stride=stride) for way in (_as_product, _as_convolution))
+    if len(kernel) == 1:
+        return product(x, kernel)
+    if x.dtype == jnp.float32:
+        return convolution(x, kernel)
+    return lax.platform_dependent(x, kernel, cpu=product, default=convolution)
 
 
 class ConvNorm(nn.Module):

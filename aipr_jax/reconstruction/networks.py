@@ -32,4 +32,5 @@ def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> Calla
     if settings.method == "aipr":
         return lambda images, projector: aipr(images, projector, model.stages)
     peak = jnp.asarray(spots.peak, jnp.float32)[:, None, None]
-    return lambda images, projector: aipr_loop(images / peak, projector, model.stages)
+    repeats = model.training.get("repeats")  # a model that does not say runs each of its stages once
+    return lambda images, projector: aipr_loop(images / peak, projector, model.stages, repeats=repeats)

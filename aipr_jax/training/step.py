@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from aipr_jax.errors import InputError
 from aipr_jax.xla import WIDE_VECTORS
@@ -17,6 +17,8 @@ Loss = Callable[..., tuple[Array, Tree]]  # params, statistics, batch, key, *fro
 
 
 class TrainState(NamedTuple):
+    """All that a checkpoint holds."""
+
     step: Array
     params: Tree
     statistics: Tree  # changed by the forward pass and not by the optimiser, as batch statistics are
@@ -25,7 +27,7 @@ class TrainState(NamedTuple):
 
 def data_mesh() -> Mesh:
     """Every device of every process, along one axis that splits the batch."""
-    return jax.make_mesh((jax.device_count(),), ("batch",), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(jax.devices()), ("batch",))  # `jax.make_mesh` refuses the GPUs of several nodes
 
 
 def _place(tree: Tree, sharding: NamedSharding) -> Tree:
@@ -44,7 +46,9 @@ def shard_batch(batch: Tree, mesh: Mesh) -> Tree:
         raise InputError(
             f"a batch of {size} does not divide among {mesh.size} devices: choose a multiple of {mesh.size}"
         )
-    return _place(batch, NamedSharding(mesh, PartitionSpec("batch")))
+    sharding = NamedSharding(mesh, PartitionSpec("batch"))
+    # Within one process, a batch that was made on a device need not pass through the host.
+    return jax.device_put(batch, sharding) if sharding.is_fully_addressable else _place(batch, sharding)
 
 
 def make_step(

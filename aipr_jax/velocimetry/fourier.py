@@ -1,14 +1,15 @@
-"""Circular cross-correlation of small windows, with the Fourier transforms as real matrix products.
+"""Circular cross-correlation of small windows. On a CPU, the Fourier transforms are real matrix products.
 
-At these sizes that is several times faster than XLA's FFT, and only the shifts that are wanted are transformed back.
+At these sizes that is several times faster than its FFT, and only the shifts that are wanted are transformed back.
 Real and imaginary parts form an axis of their own, which always lies next to the one being transformed.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 def _matrices(shape: Sequence[int], places: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -25,11 +26,21 @@ def _matrices(shape: Sequence[int], places: Sequence[np.ndarray]) -> list[np.nda
 def _product(a: Array | np.ndarray, b: Array | np.ndarray) -> Array:
     if a.ndim < b.ndim:  # or XLA would transpose b
         a = np.tile(a, (len(b), 1, 1))
-    return jnp.matmul(a, b, precision="highest")
+    return jnp.matmul(a, b)
 
 
 def cross_correlate(a: Array, b: Array, shifts: Sequence[np.ndarray]) -> Array:
     """The sums of a[i] × b[i + shift] over two (z, y, x) windows, for every combination of `shifts` along the axes."""
+    cpu, default = (functools.partial(way, shifts=shifts) for way in (_by_products, _by_fft))
+    return lax.platform_dependent(a, b, cpu=cpu, default=default)
+
+
+def _by_fft(a: Array, b: Array, shifts: Sequence[np.ndarray]) -> Array:
+    every = jnp.fft.irfftn(jnp.fft.rfftn(a).conj() * jnp.fft.rfftn(b), a.shape)
+    return every[np.ix_(*(own % side for own, side in zip(shifts, a.shape, strict=True)))]
+
+
+def _by_products(a: Array, b: Array, shifts: Sequence[np.ndarray]) -> Array:
     (depth, rows, columns), half = a.shape, len(a) // 2 + 1
     z, y, x = _matrices(a.shape, [np.arange(side) for side in a.shape])
 

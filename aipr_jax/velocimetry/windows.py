@@ -12,9 +12,11 @@ from aipr_jax.errors import InputError
 from aipr_jax.imaging.vertex import vertex
 from aipr_jax.parallel import from_tiles
 from aipr_jax.velocimetry.fourier import cross_correlate
-from aipr_jax.xla import materialise, wide_jit
+from aipr_jax.xla import map_in_turn_on_cpu, materialise, on_cpu, wide_jit
 
 Shape = tuple[int, ...]  # z, y, x
+
+_WINDOWS_PER_CALL, _WINDOWS_PER_CALL_CPU = 512, 32  # enough to fill a GPU; few, so that all cores get some
 
 
 class Peaks(NamedTuple):
@@ -53,7 +55,7 @@ def _peaks(first: Array, second: Array, corners: Array, start: Array, *, window:
         )
 
     chosen = lax.dynamic_slice(corners, start, (count, 3))
-    return lax.map(one, chosen) if jax.default_backend() == "cpu" else jax.vmap(one)(chosen)
+    return map_in_turn_on_cpu(one, chosen)
 
 
 def correlate(
@@ -67,7 +69,7 @@ def correlate(
     starts = [np.arange((n - w) % s // 2, n - w + 1, s) for n, w, s in zip(first.shape, window, step, strict=True)]
     corners = np.stack(np.meshgrid(*starts, indexing="ij"), -1).astype(np.int32)
     total = corners.size // 3
-    count = min(total, 32 if jax.default_backend() == "cpu" else 512)
+    count = min(total, _WINDOWS_PER_CALL_CPU if on_cpu() else _WINDOWS_PER_CALL)
     arrays = jax.device_put((first, second, corners.reshape(-1, 3)))
     found = from_tiles(
         functools.partial(_peaks, *arrays, window=tuple(window), count=count), (total, 4), (count, 4), jnp.float32

@@ -36,7 +36,7 @@ def test_the_accelerators_layers_equal_the_cpus():
     ]
     block, first, shape = RNG.normal(size=(13, 12, 2, 14)).astype("f"), np.array([-3, 2, -3]), (7, 11, 20)
     block *= inference._inside(first, (13, 12, 14), shape)
-    ways = (jax.jit(way, static_argnums=3) for way in (inference._layers_in_rods, inference._layers_at_once))
+    ways = (jax.jit(way, static_argnums=3) for way in (inference._layers_in_strips, inference._layers_at_once))
     assert_allclose(*(way(layers, block, first, shape) for way in ways), atol=0.02, rtol=1e-4)
 
 
@@ -49,7 +49,7 @@ def test_dice_loss_in_closed_form():
 def test_cells_hold_neighbouring_voxels():
     volume = RNG.random((5, 6, 7), np.float32)
     assert_allclose(to_cells(volume)[1, 2, :, 0], volume[2:4, 4:6, :2].ravel())
-    assert_allclose(from_cells(to_cells(volume), volume.shape), volume)
+    assert_allclose(from_cells(to_cells(volume))[:5, :, :7], volume)
 
 
 def test_a_model_keeps_its_description_and_damage_is_an_error(tmp_path):
