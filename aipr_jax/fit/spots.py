@@ -13,7 +13,7 @@ _ROWS_PER_PASS = {6: 6, 8: 8, 10: 5, 12: 4}  # XLA compiles a loop to one kernel
 _TILTED_ROWS = {6: 6, 8: 4, 10: 5, 12: 4}  # the same for tilted spots; both by the pixels across a window
 WINDOWS = tuple(_ROWS_PER_PASS)
 _STEEPEST = 9.0  # bounds a tilt's exponent, since this far out the profiles are only rounding errors
-PIXEL_VARIANCE = 1 / 12  # pixels², of the even blur over one pixel, which a spot's sigma includes
+_PIXEL_VARIANCE = 1 / 12  # pixels², of the even blur over one pixel, which a spot's sigma includes
 
 
 class SpotWindows(NamedTuple):
@@ -26,6 +26,13 @@ class SpotWindows(NamedTuple):
     tilt: Array | None  # (n,) as in `Optics`; None where all spots are upright
 
 
+def spot_profile(first: Array, sigma: Array, window: int) -> Array:
+    """(k, window, n) a Gaussian's light in each pixel of a row that begins (k, n) `first` pixels from its centre."""
+    scale = materialise(lax.rsqrt(2 * sigma**2 - 2 * _PIXEL_VARIANCE))
+    edges = materialise(erf((first[:, None] + jnp.arange(window + 1.0)[:, None] - 0.5) * scale[:, None]))
+    return (edges[:, 1:] - edges[:, :-1]) * (sigma[:, None] * (jnp.pi / 2) ** 0.5)
+
+
 def place_spots(
     pixel: Array, sigma: Array, tilt: Array | None, canvas_shape: tuple[int, ...], window: int
 ) -> SpotWindows:
@@ -36,11 +43,8 @@ def place_spots(
     last = jnp.array([columns - window, rows - window], jnp.float32)[:, None, None]
     corner = jnp.clip(jnp.nan_to_num(start) + window, 0, last).astype(jnp.int32)
     corner += jnp.array([0, rows])[:, None, None] * jnp.arange(cameras)[:, None]
-    corner, first, sigma, scale = materialise(
-        tuple(a.reshape(2, -1) for a in (corner, start - pixel, sigma, lax.rsqrt(2 * sigma**2 - 2 * PIXEL_VARIANCE)))
-    )
-    edges = materialise(erf((first[:, None] + jnp.arange(window + 1.0)[:, None] - 0.5) * scale[:, None]))
-    profile = (edges[:, 1:] - edges[:, :-1]) * (sigma[:, None] * (jnp.pi / 2) ** 0.5)
+    corner, first, sigma = materialise(tuple(a.reshape(2, -1) for a in (corner, start - pixel, sigma)))
+    profile = spot_profile(first, sigma, window)
     return SpotWindows(corner, materialise(profile), first, sigma, None if tilt is None else tilt.ravel())
 
 

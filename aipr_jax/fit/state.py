@@ -1,7 +1,7 @@
 """Runs the jitted descent on any number of particles, and reads the evidence for each particle off its result."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.ndimage import gaussian_filter1d
-from scipy.special import erf
 
 from aipr_jax.fit.descent import Descent, StepRule, descend
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, Stiffness, stiffness
-from aipr_jax.fit.spots import PIXEL_VARIANCE
+from aipr_jax.fit.spots import spot_profile
 from aipr_jax.xla import WIDE_VECTORS, on_cpu
 
 _descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
@@ -112,11 +111,16 @@ class State:
         return float(apart.sum(where=counted, dtype=float) / together) if together > 0 else 1.0
 
 
+@cache
+def _profiles(window: int) -> np.ndarray:
+    """(widths, places within a pixel, window) of spots of the `_WIDTHS`."""
+    first, sigma = np.meshgrid(np.linspace(0, 1, 8, endpoint=False) - window / 2, _WIDTHS)
+    return np.asarray(jax.jit(spot_profile, static_argnums=2)(first, sigma, window), float).mT
+
+
 def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarray]:
     """Along one axis, a spot's profile times itself and times its blur, summed over pixels."""
-    widths, offsets = _WIDTHS[:, None, None], np.linspace(0, 1, 8, endpoint=False)[:, None]
-    edges = np.arange(window + 1) - (window + 1) / 2 + offsets
-    profile = np.diff(erf(edges / np.sqrt(2 * widths**2 - 2 * PIXEL_VARIANCE))) * widths * np.sqrt(np.pi / 2)
+    profile = _profiles(window)
     blurred = gaussian_filter1d(profile, blur, mode="constant", radius=window // 2 - 1)
     narrowest, widest = _WIDTHS[[0, -1]].tolist()
     place = (np.log(sigma / narrowest) * ((len(_WIDTHS) - 1) / np.log(widest / narrowest)) + 0.5).astype(np.int32)

@@ -51,6 +51,11 @@ def draw_field(recipe: Recipe, seed: Sequence[int]) -> Field:
     return Field(clean_images(scene.images, valid, levels), spots.peak, projector, truth)
 
 
+@jax.jit
+def _stack(examples: Sequence[Example]) -> Example:
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *examples)
+
+
 @jax.jit(static_argnames="block")
 def _cut_stacked(stacked: Example, places: Array, block: tuple[int, ...]) -> Example:
     def cut(array: Array, place: Array) -> Array:
@@ -77,7 +82,7 @@ def batch_cutter(
         return np.c_[index, step * rng.integers((shapes[index] - sides) // step + 1)].astype(np.int32)
 
     if not on_cpu() and (shapes == shapes[0]).all():
-        stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *examples)
+        stacked = _stack(examples)
         return lambda seed: _cut_stacked(stacked, places(seed), sides)
     on_host = jax.device_get(examples)
 
