@@ -49,6 +49,7 @@ from .piv.rig.rig_recipe import rig_recipe as rig_recipe
 from .piv.rig.selfcal import selfcal as selfcal
 from .piv.rig.starter import start_experiment as start_experiment
 from .piv.runs.reconstruct import reconstruct as reconstruct
+from .piv.runs.track import track as track
 from .piv.runs.velocity import velocity as velocity
 from .reconstruction.reconstructor import prepare as prepare
 from .reconstruction.reconstructor import reconstruct_images as reconstruct_images

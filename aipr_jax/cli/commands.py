@@ -11,7 +11,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-for command in (rig.calibrate, rig.init, rig.check, rig.selfcal, spray.app):
+_RIG = rig.calibrate, rig.init, rig.check, rig.selfcal
+for command in (*_RIG, *particles.COMMANDS, *fields.COMMANDS, *results.COMMANDS, *training.COMMANDS):
     app.command(command)
-for command in (*particles.COMMANDS, *fields.COMMANDS, *results.COMMANDS, *training.COMMANDS):
-    app.command(command)
+app.command(spray.app)

@@ -2,10 +2,11 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from aipr_jax.cli.options import frame_slice, start_run
 from aipr_jax.cli.terminal import counted, keep_compilations, progress_bar
-from aipr_jax.reconstruction.settings import DEFAULT_METHOD, Method
+from aipr_jax.reconstruction.settings import DEFAULT_METHOD, Method, Pairing
 
 
 def demo(*, out: Path = Path("aipr-demo")) -> None:
@@ -79,13 +80,63 @@ def reconstruct(
             check_cameras=check_cameras,
             keep_doubtful=keep_doubtful,
         )
-    counts = [frame["particles"] for frame in record["frames"]]
-    shares = [frame["ghost_share"] for frame in record["frames"] if "ghost_share" in frame]
-    print(
-        f"{out}: {counted(len(counts), 'frame')}, "
-        f"{sum(counts) / max(len(counts), 1):,.0f} particles per frame"
-        + (f", of which about {sum(shares) / len(shares):.1%} are ghosts" if shares else "")
+    print(_summary(out, record["frames"]))
+
+
+def _summary(out: Path, frames: list[dict[str, Any]]) -> str:
+    counts = [frame["particles"] for frame in frames]
+    shares = [frame["ghost_share"] for frame in frames if "ghost_share" in frame]
+    ghosts = f", of which about {sum(shares) / len(shares):.1%} are ghosts" if shares else ""
+    return (
+        f"{out}: {counted(len(counts), 'frame')}, {sum(counts) / max(len(counts), 1):,.0f} particles per frame{ghosts}"
     )
 
 
-COMMANDS = demo, reconstruct
+def track(
+    experiment: Path,
+    *,
+    out: Path,
+    frames: str = ":",
+    pairing: Pairing | None = None,
+    max_shift: float | None = None,
+    overwrite: bool = False,
+    check_cameras: bool = True,
+    keep_doubtful: bool = False,
+    jobs: int | None = None,
+    distributed: bool = False,
+) -> None:
+    """From time-resolved images or double frames to particle tracks. The same command resumes a stopped run.
+
+    Args:
+        experiment: The experiment file (TOML).
+        out: Folder for the results.
+        frames: Places in the sequence as A:B, counted from 0 and without B.
+        pairing: Whether the frames are evenly spaced or come in twos; in place of the experiment file's.
+        max_shift: A limit on the first search for the flow, in voxels a frame; found from the particles if not given.
+        overwrite: Replace the tracks and the frames that are in the folder; with --frames, only those.
+        check_cameras: As for reconstruct.
+        keep_doubtful: As for reconstruct.
+        jobs: Stretches of frames at once on each device; as many as cores and memory allow if not given.
+        distributed: As for reconstruct.
+    """
+    selection = frame_slice(frames)
+    start_run(distributed, overwrite)
+    from aipr_jax.piv.runs.track import track
+
+    with progress_bar("tracking") as advance:
+        record = track(
+            experiment,
+            out,
+            frames=selection,
+            pairing=pairing,
+            max_shift=max_shift,
+            overwrite=overwrite,
+            jobs=jobs,
+            on_progress=advance,
+            check_cameras=check_cameras,
+            keep_doubtful=keep_doubtful,
+        )
+    print(f"{_summary(out, record['frames'])}\nOpen {out / 'report.html'}")
+
+
+COMMANDS = demo, reconstruct, track

@@ -9,6 +9,7 @@ from enum import StrEnum
 
 import numpy as np
 from jax import Array
+from scipy.spatial import KDTree
 
 from aipr_jax.fit.descent import StepRule
 from aipr_jax.fit.evidence import model_error, needed_by_every_camera, survivors, uncertainty
@@ -17,7 +18,7 @@ from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, 
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, volume_terms
 from aipr_jax.fit.population import in_memory_order, merge, propose
 from aipr_jax.fit.rig import FitRig, suited_to, window_for
-from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, plan_round
+from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, Round, plan_round
 from aipr_jax.fit.state import State, settle
 from aipr_jax.geometry.particles import Particles
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_MISFIT = 0.05  # variance of a pixel's error, before any is measured
 _LAST_PRUNINGS = 4
+_HELD_STRICTNESS = 0.1  # typical peaks: the most that is asked of an expected particle; set by trial, like the next
+_HELD_APART = 0.6  # spot sigmas, within which two of those are one
 _CLIPPED = 0.9  # of their sigma: the widest spots may lose a little more of their rims than the rest
 
 
@@ -60,6 +63,7 @@ class Fit:
 class FitResult:
     particles: Particles  # world units; all that enough cameras see, outside the requested grid too
     fitted: FitParticles  # the same as the fit holds them, with their identities; for the `start` of another frame
+    fringe: FitParticles  # those that too few cameras see
     evidence: np.ndarray  # (n, k) for `ghost_chances`
     optics: Optics
     status: Status
@@ -79,6 +83,7 @@ def start(
     particles: FitParticles | None = None,
     optics: Optics | None = None,
     limits: Limits | None = None,
+    misfit: float | None = None,
 ) -> Fit:
     """From what `take_frame` gives, and from nothing more or from known particles and optics."""
     none = FitParticles.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
@@ -89,7 +94,7 @@ def start(
     )
     fit = _with_optics(fit, optics)
     if len(particles.brightness):
-        return _descend(fit, particles, POLISH)
+        return _descend(fit, particles, POLISH, misfit)
     return fit if rig.crowding < fit.limits.most_crowding else replace(step(fit), status=Status.HOPELESS)
 
 
@@ -111,8 +116,28 @@ def _state(fit: Fit) -> State:
     return fit.state
 
 
+def _survivors(fit: Fit, strictness: float) -> np.ndarray:
+    """(n,) Less is asked of a particle that was expected."""
+    return survivors(
+        _state(fit), fit.rig, np.where(fit.particles.hold > 0, min(_HELD_STRICTNESS, strictness), strictness)
+    )
+
+
+def _merged(particles: FitParticles, rig: FitRig, misfit_share: float) -> FitParticles:
+    """Expected particles may lie closer together than images alone could show, and absorb the others beside them."""
+    if not (is_held := particles.hold > 0).any():
+        return merge(particles, rig, misfit_share)
+    held, free = particles.take(is_held), merge(particles.take(~is_held), rig, misfit_share)
+    tree, radius = KDTree((rig.metric @ held.position).T, balanced_tree=False), rig.merge_radius(misfit_share)
+    pairs = tree.query_pairs(_HELD_APART * rig.sigma, output_type="ndarray")
+    dimmer = np.take_along_axis(pairs, held.brightness[pairs].argmin(1)[:, None], 1)
+    apart = tree.query((rig.metric @ free.position).T, distance_upper_bound=radius)[0]
+    kept = held.take(np.delete(np.arange(tree.n), dimmer)).joined(free.take(np.isinf(apart)))
+    return in_memory_order(kept, rig)
+
+
 def _prune(fit: Fit, keep: np.ndarray, rule: StepRule, misfit: float | None = None) -> Fit:
-    return _descend(fit, merge(fit.particles.take(keep), fit.rig, _state(fit).misfit_share), rule, misfit)
+    return _descend(fit, _merged(fit.particles.take(keep), fit.rig, _state(fit).misfit_share), rule, misfit)
 
 
 def _shapes(fit: Fit, optics: Optics) -> tuple[np.ndarray, np.ndarray]:
@@ -134,16 +159,16 @@ def _with_optics(fit: Fit, optics: Optics) -> Fit:
     return replace(fit, optics=optics, frame=frame, lit=lit)
 
 
-def step(fit: Fit) -> Fit:
-    """One round."""
+def step(fit: Fit, plan: Round | None = None) -> Fit:
+    """One round; by default as `plan_round` says."""
     rig, limits, number, misfit = fit.rig, fit.limits, fit.rounds + 1, _misfit(fit)
-    plan = plan_round(number, rig, fit.state.misfit_share if fit.state else 1.0, limits)
+    plan = plan or plan_round(number, rig, fit.state.misfit_share if fit.state else 1.0, limits)
     residual = fit.state.descent.residual if fit.state else fit.frame.signal
     most = int(plan.share * max(rig.expected_count, 1000))
     search = plan.seed_level, plan.per_line, most, fit.identities
     new = propose(residual, fit.frame, fit.optics, rig, np.asarray(fit.lit), *search)
     fit = _descend(fit, in_memory_order(fit.particles.joined(new), rig), plan.rule)
-    fit = _prune(fit, survivors(_state(fit), rig, plan.strictness), plan.mend, misfit)
+    fit = _prune(fit, _survivors(fit, plan.strictness), plan.mend, misfit)
     fit, state = replace(fit, rounds=number, identities=fit.identities + len(new.brightness)), _state(fit)
     log.debug("round %d: %d particles, residual %.4f", number, len(state.particles.brightness), state.misfit_share)
     unexplained = model_error(state, rig)
@@ -197,9 +222,8 @@ def result(fit: Fit) -> FitResult:
             replace(fit, frame=replace(fit.frame, sharpening=0.5 * fit.frame.sharpening)), fit.particles, POLISH
         )
     for _ in range(_LAST_PRUNINGS * (fit.status != Status.HOPELESS)):
-        keep = survivors(_state(fit), rig, STRICTNESS) & needed_by_every_camera(
-            _state(fit), rig, fit.optics.flicker_spread
-        )
+        needed = needed_by_every_camera(_state(fit), rig, fit.optics.flicker_spread) | (fit.particles.hold > 0)
+        keep = _survivors(fit, STRICTNESS) & needed
         if keep.all():
             break
         fit = _prune(fit, keep, POLISH)
@@ -216,6 +240,7 @@ def result(fit: Fit) -> FitResult:
     return FitResult(
         found[reported],
         particles.take(reported),
+        particles.take(~reported),
         evidence[reported],
         fit.optics,
         fit.status,

@@ -13,7 +13,7 @@ from aipr_jax.io.figures import check_picture
 from aipr_jax.piv.experiment.experiment import load_experiment
 from aipr_jax.piv.experiment.synchrony import check_synchrony, spot_reader
 from aipr_jax.piv.rig.calibration_plots import draw_views
-from aipr_jax.piv.runs.reconstruct import survey_experiment
+from aipr_jax.piv.runs.surveying import survey_experiment
 from aipr_jax.reconstruction.cleaning import spread_over
 from aipr_jax.reconstruction.reconstructor import set_up
 from aipr_jax.reconstruction.settings import Settings

@@ -7,9 +7,11 @@ from importlib.resources import as_file, files
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from aipr_jax.calibration.agreement import REACH
 from aipr_jax.fit.ghosts import ghost_chances
+from aipr_jax.fit.model import Frame
 from aipr_jax.fit.rig import FitRig, make_fit_rig, take_frame
 from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import FitResult, Status, solve, start
@@ -25,7 +27,8 @@ from aipr_jax.io.weights import read_weights
 from aipr_jax.reconstruction.cleaning import CleanFrame
 from aipr_jax.reconstruction.survey import Survey, looks_at_volume, worst_offset
 from aipr_jax.triangulation.candidates import Rig
-from aipr_jax.triangulation.matcher import learn_odds, match_blobs
+from aipr_jax.triangulation.matcher import Triangulated, learn_odds, match_blobs
+from aipr_jax.triangulation.odds import Odds
 
 GHOST_MODEL = "ghosts.safetensors"
 _ENOUGH_BLOBS = 3000  # per camera, over the frames from which the odds are learned
@@ -89,37 +92,49 @@ def joint_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> FitRig:
     return replace(rig, shadows=survey.shadows and survey.shadows.in_voxels(rig.space, binning))
 
 
-def fit_jointly(
-    frame: CleanFrame, shifts: np.ndarray, rig: FitRig, survey: Survey, limits: Limits | None = None
-) -> tuple[FitResult, FitRig]:
-    """The solver's result for a frame, and the rig with that frame's levels and seeding."""
+def joint_frame(frame: CleanFrame, rig: FitRig, survey: Survey) -> tuple[FitRig, Frame, Array]:
+    """What the solver starts from: the rig with this frame's levels and seeding, its canvases and its lit pixels."""
     binning = survey.seeding.binning
     above, levels = bin_images(frame.above, binning), bin_levels(frame.levels, binning)
     usual = (frame.levels.peak == survey.levels.peak).all()
     rig = replace(
         rig, levels=levels, spots=rig.spots if usual else measure_spots(above, rig.valid, rig.on_volume, levels)
     )
-    rig, canvases, lit = take_frame(above, ~bin_mask(~frame.saturated, binning), rig)
-    optics = rig.first_optics()._replace(shift=np.float32(shifts / binning))
+    return take_frame(above, ~bin_mask(~frame.saturated, binning), rig)
+
+
+def fit_jointly(
+    frame: CleanFrame, shifts: np.ndarray, rig: FitRig, survey: Survey, limits: Limits | None = None
+) -> tuple[FitResult, FitRig]:
+    """The solver's result for a frame, and the rig with that frame's levels and seeding."""
+    rig, canvases, lit = joint_frame(frame, rig, survey)
+    optics = rig.first_optics()._replace(shift=np.float32(shifts / survey.seeding.binning))
     return solve(start(rig, canvases, lit, optics=optics, limits=limits)), rig
 
 
-def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finder:
-    usual, binning = joint_rig(cameras, grid, survey), survey.seeding.binning
+@dataclass(frozen=True)
+class JointFitter:
+    """A `Finder`."""
 
-    def find(frame: CleanFrame, shifts: np.ndarray) -> Found:
-        result, rig = fit_jointly(frame, shifts, usual, survey)
-        count = len(result.particles)
-        scale = np.mean(rig.levels.peak * rig.spots.peak / usual.levels.peak / usual.spots.peak)
+    rig: FitRig  # from `joint_rig`
+    survey: Survey
+
+    def __call__(self, frame: CleanFrame, shifts: np.ndarray) -> Found:
+        return self.found(*fit_jointly(frame, shifts, self.rig, self.survey))
+
+    def found(self, result: FitResult, rig: FitRig) -> Found:
+        """From the solver's result for a frame, and that frame's rig."""
+        count, binning = len(result.particles), self.survey.seeding.binning
+        scale = np.mean(rig.levels.peak * rig.spots.peak / self.rig.levels.peak / self.rig.spots.peak)
         chance = np.ones(count) if result.status == Status.HOPELESS else ghost_chances(_ghost_model(), result.evidence)
-        if survey.seeding.contact < APART:  # in a crowd, no excess of close pairs could show
+        if self.survey.seeding.contact < APART:  # in a crowd, no excess of close pairs could show
             lengths = np.full(count, result.sigma.max())
             chance = 1 - (1 - chance) * (1 - doubles(result.fitted.position.T, lengths, spare_first=False))
         return Found(
             replace(result.particles, intensity=scale * result.particles.intensity, ghost_chance=chance),
             np.full(count, (1 - min(result.unexplained, 1)) / max(count, 1)),
             FITTED,
-            np.zeros(len(cameras)),
+            np.zeros(len(rig.valid)),
             binning * result.optics.shift,
             binning * result.sigma,
             0.0,
@@ -129,8 +144,6 @@ def joint_fitter(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> Finde
             {"found_by": "joint fit", "status": str(result.status), "rounds": result.rounds}
             | {"independence": round(result.independence, 4)},
         )
-
-    return find
 
 
 def blob_rig(cameras: Sequence[Camera], grid: Grid, survey: Survey) -> tuple[Rig, Grid]:
@@ -172,34 +185,32 @@ def _nothing(frame: CleanFrame, survey: Survey) -> Found:
     )
 
 
-def blob_matcher(
-    cameras: Sequence[Camera], grid: Grid, survey: Survey, frames: Iterable[tuple[CleanFrame, np.ndarray]]
-) -> Finder | None:
-    """It learns from as many of the `frames`, each with its shifts, as it needs. None if they hold no blobs."""
-    (rig, space), lessons, spots = blob_rig(cameras, grid, survey), [], []
-    for frame, shifts in frames:
-        if views := views_of(frame, rig, survey):
-            lessons.append((views, shifts))
-            spots.append(frame.spots.mean())
-        if sum(len(view.blobs.height) for views, _ in lessons for view in views) > _ENOUGH_BLOBS * len(cameras):
-            break
-    if not lessons:
-        return None
-    # Cameras that are mixed up still agree on a few particles, such as those in a plane of symmetry.
-    standard = MATCHED if worst_offset(survey.agreement) < REACH else MATCHED._replace(enough=FITTED.enough)
-    odds, usual_spots = learn_odds(lessons, rig), max(spots[0], 1)
+@dataclass(frozen=True)
+class BlobMatcher:
+    """A `Finder`, from `blob_matcher`."""
 
-    def find(frame: CleanFrame, shifts: np.ndarray) -> Found:
-        if not (views := views_of(frame, rig, survey)):
-            return _nothing(frame, survey)
-        matches = match_blobs(views, shifts, rig, odds)
+    rig: Rig
+    space: Grid  # whose voxel indices are the rig's coordinates
+    survey: Survey
+    odds: Odds
+    standard: Standard
+    usual_spots: float
+
+    def __call__(self, frame: CleanFrame, shifts: np.ndarray) -> Found:
+        if not (views := views_of(frame, self.rig, self.survey)):
+            return _nothing(frame, self.survey)
+        return self.found(frame, views, match_blobs(views, shifts, self.rig, self.odds))
+
+    def found(self, frame: CleanFrame, views: Sequence[ImageBlobs], matches: Triangulated) -> Found:
+        """From a frame's blobs, and the particles that were made of them."""
+        survey = self.survey
         blobs, camera, has = matches.table.blobs, matches.table.camera, matches.blob >= 0
         column, row = np.rint(blobs.centre).astype(int).T
         height = np.r_[np.asarray(frame.above)[camera, row, column].clip(0) / survey.levels.peak[camera], 0]
         particles = Particles(
-            space.to_world(matches.point),
+            self.space.to_world(matches.point),
             height[matches.blob].sum(1) / has.sum(1),
-            space.voxel_size * matches.sigma,
+            self.space.voxel_size * matches.sigma,
             matches.ghost_chance,
         )
         worth = np.minimum(height[:-1] * (survey.levels.peak / frame.levels.peak)[camera], 1) ** 2
@@ -215,15 +226,31 @@ def blob_matcher(
         return Found(
             particles,
             support,
-            standard,
+            self.standard,
             weight @ (matches.in_view & ~has) / (weight @ matches.in_view + 3 * support.max(initial=1e-30)),
             matches.shifts,
             survey.spots.sigma.T,
             matches.disparity,
-            float(survey.spots.ppp.mean() * frame.spots.mean() / usual_spots),
+            float(survey.spots.ppp.mean() * frame.spots.mean() / self.usual_spots),
             float(np.sqrt(worth[~matched].sum() / max(worth.sum(), 1e-30))),
             residual,
             _OF_MATCHING,
         )
 
-    return find
+
+def blob_matcher(
+    cameras: Sequence[Camera], grid: Grid, survey: Survey, frames: Iterable[tuple[CleanFrame, np.ndarray]]
+) -> BlobMatcher | None:
+    """It learns from as many of the `frames`, each with its shifts, as it needs. None if they hold no blobs."""
+    (rig, space), lessons, spots = blob_rig(cameras, grid, survey), [], []
+    for frame, shifts in frames:
+        if views := views_of(frame, rig, survey):
+            lessons.append((views, shifts))
+            spots.append(frame.spots.mean())
+        if sum(len(view.blobs.height) for views, _ in lessons for view in views) > _ENOUGH_BLOBS * len(cameras):
+            break
+    if not lessons:
+        return None
+    # Cameras that are mixed up still agree on a few particles, such as those in a plane of symmetry.
+    standard = MATCHED if worst_offset(survey.agreement) < REACH else MATCHED._replace(enough=FITTED.enough)
+    return BlobMatcher(rig, space, survey, learn_odds(lessons, rig), standard, max(spots[0], 1))

@@ -14,7 +14,7 @@ from aipr_jax.geometry.rays import pixels_per_voxel
 from aipr_jax.imaging.seeding import APART, measure_seeding
 from aipr_jax.imaging.spot_centres import find_spots
 from aipr_jax.reconstruction.cleaning import CleanFrame
-from aipr_jax.reconstruction.finders import Finder, Found, blob_matcher, joint_fitter
+from aipr_jax.reconstruction.finders import BlobMatcher, Found, JointFitter, blob_matcher, joint_rig
 from aipr_jax.reconstruction.settings import Settings
 from aipr_jax.reconstruction.survey import Survey
 from aipr_jax.reconstruction.verdict import believable, cause, is_sound, left_share
@@ -33,13 +33,13 @@ _DENSER = 2.0  # times the survey's spots, from which a frame may need the other
 
 
 class _Trial(NamedTuple):
-    finder: Finder
+    finder: JointFitter | BlobMatcher
     frame: CleanFrame
     found: Found
     seconds: float
 
 
-def _choose(joint: Finder, cameras: Sequence[Camera], grid: Grid, survey: Survey, frames: Frames) -> _Trial | None:
+def _choose(joint: JointFitter, cameras: Sequence[Camera], grid: Grid, survey: Survey, frames: Frames) -> _Trial | None:
     """Tries both ways on the survey's frame, unless the first leaves no doubt. None if the spots overlap too much."""
     if (contact := survey.seeding.contact) > APART:
         return None
@@ -66,8 +66,9 @@ def _showings(frame: CleanFrame, cameras: Sequence[Camera], lit: Grid, survey: S
 
 def fit_method(
     cameras: Sequence[Camera], grid: Grid, survey: Survey, settings: Settings, frames: Frames
-) -> FrameMethod:
-    joint, lit = joint_fitter(cameras, grid, survey), grid.widened(survey.lit_depth)
+) -> tuple[FrameMethod, JointFitter | BlobMatcher]:
+    """The method, and the way of finding particles that suits the recording."""
+    joint, lit = JointFitter(joint_rig(cameras, grid, survey), survey), grid.widened(survey.lit_depth)
     trial, usual_spots = _choose(joint, cameras, grid, survey, frames), next(frames())[0].spots.mean()
     finder, unclaimed = (trial.finder, {0: trial}) if trial else (joint, {})
 
@@ -104,7 +105,7 @@ def fit_method(
         doubt = None if is_sound(found) else cause(found, showings, survey, contrast)
         return _reconstruction(found, doubt, cameras, grid, settings, started)
 
-    return reconstruct
+    return reconstruct, finder
 
 
 def _better(found: Found, other: Found | None) -> Found:
@@ -118,6 +119,20 @@ def _reconstruction(
     kept = np.ones(len(inside), bool)  # a doubtful frame keeps all, each with its chance
     for part in () if doubt else (inside, ~inside):
         kept[part] = believable(found.chance[part], found.standard)
+    return as_reconstruction(found, kept, doubt, cameras, grid, settings, time.perf_counter() - started)
+
+
+def as_reconstruction(
+    found: Found,
+    kept: np.ndarray,
+    doubt: str | None,
+    cameras: Sequence[Camera],
+    grid: Grid,
+    settings: Settings,
+    seconds: float,
+) -> Reconstruction:
+    """Of the particles that an (n,) mask has `kept`, those in the grid."""
+    inside = grid.contains(found.particles.positions)
     sigma = max(float(found.sigma.mean()) / pixels_per_voxel(cameras, grid), 0.5)
     touching = kept & grid.widened(np.full((3, 2), np.ceil(4 * sigma))).contains(found.particles.positions)
     volume = render_volume(found.particles[touching], grid, sigma) if settings.volume else None
@@ -130,5 +145,4 @@ def _reconstruction(
         "spot_sigma_pixels": found.sigma.astype(float).round(3).tolist(),
         **found.report,
     }
-    seconds = time.perf_counter() - started
     return Reconstruction(found.particles[reported], volume, seconds, found.residual, found.shifts, report, doubt)

@@ -17,6 +17,7 @@ from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.rays import depth_axes, pixels_per_voxel
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.reconstruction.cleaning import CleanFrame
+from aipr_jax.reconstruction.finders import BlobMatcher, JointFitter
 from aipr_jax.reconstruction.fit_method import fit_method
 from aipr_jax.reconstruction.memory import check_memory
 from aipr_jax.reconstruction.settings import Settings
@@ -53,21 +54,26 @@ class Reconstructor:
     settings: Settings
     survey: Survey
     method: FrameMethod
+    finder: JointFitter | BlobMatcher | None = None  # of `fit`
 
     @property
     def coverage(self) -> dict[str, float]:
         """The shares of the volume that two, and all, cameras see."""
         return self.survey.coverage
 
-    def attempt(self, images: np.ndarray) -> Reconstruction:
-        """The result, even if it has a `doubt`."""
-        images, started = _as_counts(images, self.survey.valid.shape), time.perf_counter()
-        spots = (frame := self.survey.cleaner(images)).spots
+    def clean(self, images: np.ndarray) -> CleanFrame:
+        """The particles' light. Refuses a frame in which one camera shows none."""
+        spots = (frame := self.survey.cleaner(_as_counts(images, self.survey.valid.shape))).spots
         if spots.min() < 0.02 * np.median(spots[spots > spots.min()] if np.ptp(spots) else 0) - 0.2:
             raise InputError(
                 f"the image of camera {spots.argmin() + 1} is blank: "
                 f"it shows {spots.min()} particles, and another {spots.max()}"
             )
+        return frame
+
+    def attempt(self, images: np.ndarray) -> Reconstruction:
+        """The result, even if it has a `doubt`."""
+        started, frame = time.perf_counter(), self.clean(images)
         return self.method(frame, measure_shifts(frame, self.cameras, self.grid, self.survey), started)
 
     def __call__(self, images: np.ndarray) -> Reconstruction:
@@ -110,7 +116,7 @@ def set_up(
             yield frame, measure_shifts(frame, cameras, grid, survey)
 
     if settings.method == "fit":
-        return Reconstructor(cameras, grid, settings, survey, fit_method(cameras, grid, survey, settings, typical))
+        return Reconstructor(cameras, grid, settings, survey, *fit_method(cameras, grid, survey, settings, typical))
     return Reconstructor(cameras, grid, settings, survey, volume_method(cameras, grid, survey, settings))
 
 

@@ -1,6 +1,6 @@
 """From a frame's blobs to its particles, each with the chance that it is a ghost; and the learning of the odds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -65,7 +65,8 @@ def _displacements(rig: Rig, apart: float, seed: int) -> np.ndarray:
     return tries[least.argmax()] * apart / least.max()
 
 
-def _search(views: Sequence[ImageBlobs], known: np.ndarray, rig: Rig, odds: Odds, seed: int) -> _Search:
+def _search(views: Sequence[ImageBlobs], known: np.ndarray, rig: Rig, odds: Odds, seed: int | None) -> _Search:
+    """Without a `seed`, there are no decoys."""
     table = tabulate(views)
     errors = np.tensordot(odds.errors, table.terms, 1)
     apart = max(_DISPLACEMENT * np.sqrt(np.median(errors[:, 0, 0])), 3 * np.median(table.blobs.width))
@@ -75,6 +76,8 @@ def _search(views: Sequence[ImageBlobs], known: np.ndarray, rig: Rig, odds: Odds
         found = find_candidates(views, errors, replace(rig, cameras=moved))
         return found._replace(pixel=found.pixel - known)
 
+    if seed is None:
+        return _Search(table, real := find(known), real.take(np.zeros(0, int)), known)
     real, decoys = in_threads(find, (known, known + _displacements(rig, apart, seed)), cores())
     return _Search(table, real, decoys, known)
 
@@ -104,43 +107,77 @@ def _steadied(search: _Search, judged: _Judged, chance: np.ndarray) -> _Search:
     return search._replace(shifts=camera_shifts(slope, weight, meeting.miss[likely] + search.shifts))
 
 
+class Pool(NamedTuple):
+    """A frame's candidates, before the blobs are shared out among them."""
+
+    judged: _Judged
+    table: BlobTable
+    shifts: np.ndarray
+
+
+def _pool(search: _Search, real: _Judged, rig: Rig, odds: Odds, least: float) -> Pool:
+    search = _steadied(search, real, _share_out(real, search.table)[0])
+    return Pool(_judge(search.real.take(real.odds > least), search, rig, odds), search.table, search.shifts)
+
+
+def _choose(pool: Pool, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The candidates above the `least` chance, the likeliest first; their chances; and each blob's of being left."""
+    real = pool.judged
+    chance, left_over = _share_out(real, pool.table)
+    won = winners(real.candidates.blob, chance, least / 2)
+    won = won[np.argsort(-real.odds[won], kind="stable")]
+    has = real.candidates.blob[won] >= 0
+    length = (pool.table.blobs.length[real.candidates.blob[won]] * has).sum(1) / has.sum(1)
+    sure = _with_rivals_in_place(real, chance, won) * (1 - doubles(real.meeting.point[won], length, spare_first=True))
+    order = np.argsort(-sure, kind="stable")[: (sure > least).sum()]
+    return won[order], sure[order], left_over
+
+
+def _variance(meeting: Meeting) -> np.ndarray:
+    return np.einsum("nii->ni", meeting.covariance) / trust(meeting)[:, None]
+
+
+def _triangulated(pool: Pool, won: np.ndarray, sure: np.ndarray, ghost_chance: np.ndarray) -> Triangulated:
+    found, meeting = pool.judged.candidates.take(won), Meeting(*(array[won] for array in pool.judged.meeting))
+    weight = np.einsum("ncaa->n", meeting.weight) / (2 * (found.blob >= 0).sum(1)) * trust(meeting)
+    misses = np.linalg.norm(meeting.miss, axis=2)[(found.blob >= 0) & (sure > 0.9)[:, None]]
+    disparity = float(np.median(misses)) if len(misses) else 0.0
+    sigma = np.sqrt(_variance(meeting))
+    return Triangulated(
+        meeting.point, sigma, found.blob, found.in_view, ghost_chance, weight, pool.shifts, disparity, pool.table
+    )
+
+
 def match_blobs(views: Sequence[ImageBlobs], shifts: np.ndarray, rig: Rig, odds: Odds) -> Triangulated:
     """One frame, whose images lie about (cameras, 2) `shifts` off. Every view must hold two blobs or more."""
     search = _search(views, shifts, rig, odds, seed=0)
     real, decoys = in_threads(lambda own: _judge(own, search, rig, odds), (search.real, search.decoys), cores())
-    search = _steadied(search, real, _share_out(real, search.table)[0])
-    real = _judge(search.real.take(real.odds > 2 * _HOPELESS), search, rig, odds)
-    chance, left_over = _share_out(real, search.table)
-    won = winners(real.candidates.blob, chance, _DOUBTFUL / 2)
-    won = won[np.argsort(-real.odds[won], kind="stable")]
-    has = real.candidates.blob[won] >= 0
-    length = (search.table.blobs.length[real.candidates.blob[won]] * has).sum(1) / has.sum(1)
-    sure = _with_rivals_in_place(real, chance, won) * (1 - doubles(real.meeting.point[won], length, spare_first=True))
-    order = np.argsort(-sure, kind="stable")[: (sure > _DOUBTFUL).sum()]
-    won, sure = won[order], sure[order]
+    won, sure, left_over = _choose(pool := _pool(search, real, rig, odds, 2 * _HOPELESS), _DOUBTFUL)
     decoy_chance = against_leftovers(decoys.candidates.blob, decoys.odds, left_over)
     decoy_chance = decoy_chance[winners(decoys.candidates.blob, decoy_chance, _DOUBTFUL)]
     # Each decoy that does as well as a particle stands for one ghost. Where they outnumber what the odds allow for,
     # the odds were too bold.
     counted = np.searchsorted(-decoy_chance, -sure, "right")
-    ghosts = np.maximum(np.cumsum(1 - sure), counted)
-    variance = np.einsum("nii->ni", real.meeting.covariance[won]) / trust(real.meeting)[won, None]
-    found = real.candidates.take(won)
-    point = real.meeting.point[won]
-    weight = np.einsum("ncaa->n", real.meeting.weight[won]) / (2 * (found.blob >= 0).sum(1)) * trust(real.meeting)[won]
-    misses = np.linalg.norm(real.meeting.miss[won], axis=2)[(found.blob >= 0) & (sure > 0.9)[:, None]]
-    disparity = float(np.median(misses)) if len(misses) else 0.0
-    return Triangulated(
-        point,
-        np.sqrt(variance),
-        found.blob,
-        found.in_view,
-        _rising(ghosts),
-        weight,
-        search.shifts,
-        disparity,
-        search.table,
-    )
+    return _triangulated(pool, won, sure, _rising(np.maximum(np.cumsum(1 - sure), counted)))
+
+
+def gather_candidates(views: Sequence[ImageBlobs], shifts: np.ndarray, rig: Rig, odds: Odds) -> Pool:
+    """For `match_expected`, from what `match_blobs` takes."""
+    search = _search(views, shifts, rig, odds, seed=None)
+    return _pool(search, _judge(search.real, search, rig, odds), rig, odds, 3 * _HOPELESS)
+
+
+def match_expected(
+    pool: Pool, support: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> tuple[Triangulated, np.ndarray]:
+    """The particles, where other frames raise or lower their odds; and (n,) by which factor they did.
+
+    `support` gives that factor for (n, 3) points and their variance.
+    """
+    judged = pool.judged
+    factor = support(judged.meeting.point, _variance(judged.meeting))
+    won, sure, _ = _choose(pool._replace(judged=judged._replace(odds=judged.odds + np.log(factor))), _DOUBTFUL / 4)
+    return _triangulated(pool, won, sure, 1 - sure), factor[won]
 
 
 def _rising(ghosts: np.ndarray) -> np.ndarray:

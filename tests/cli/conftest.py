@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from aipr_jax.piv.results import report
-from aipr_jax.piv.runs import reconstruct as pipeline
+from aipr_jax.piv.runs import frame_work
 from aipr_jax.reconstruction import reconstructor
 
 
@@ -19,7 +19,7 @@ def hurry():
 
     def apply(patch):
         patch.setattr(reconstructor, "survey_rig", survey_once)
-        patch.setattr(pipeline, "draw_overview", lambda *_: None)
+        patch.setattr(frame_work, "draw_overview", lambda *_: None)
         patch.setattr(report, "_fields", lambda *_: ())
         patch.setattr(report, "draw_series", lambda *_: b"")
 

@@ -20,7 +20,7 @@ from aipr_jax.piv.results.recognition import changed_frames, digest, frame_stamp
 from aipr_jax.reconstruction.settings import Settings
 
 RECORD_FILE = "run.json"
-_RESULT = re.compile(r"volume_\d{6,}\.nc|particles_\d{6,}\.csv|overview_\d{6,}\.png")
+_RESULT = re.compile(r"volume_\d{6,}\.nc|(particles|untracked)_\d{6,}\.csv|overview_\d{6,}\.png")
 _CONVENTIONS = "volumes (z, y, x); points (x, y, z); pixels (column, row), from the top-left one's centre"
 # A camera's checksum and the frames' content stand for these, so that files may move.
 _REMARKS = {"images", "calibration", "parameters", "addpar", "mask", "model", "marker_rms_pixels"}
@@ -28,6 +28,10 @@ _REMARKS = {"images", "calibration", "parameters", "addpar", "mask", "model", "m
 
 def particles_file(out: Path, index: int) -> Path:
     return out / f"particles_{index:06d}.csv"
+
+
+def untracked_file(out: Path, index: int) -> Path:
+    return out / f"untracked_{index:06d}.csv"
 
 
 def refusal_picture(out: Path, index: int) -> Path:

@@ -9,7 +9,7 @@ from aipr_jax.io.ledger import Ledger
 from aipr_jax.io.results import read_particles
 from aipr_jax.piv.experiment.experiment import Experiment
 from aipr_jax.piv.results.run_record import particles_file
-from aipr_jax.piv.runs.reconstruct import prepare_experiment
+from aipr_jax.piv.runs.surveying import prepare_experiment
 from aipr_jax.reconstruction.settings import Settings, VelocitySettings
 from aipr_jax.velocimetry.particle_field import default_spacing
 

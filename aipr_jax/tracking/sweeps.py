@@ -1,0 +1,137 @@
+"""Tracks a stretch of frames by sweeping to and fro, until a sweep gains next to nothing.
+
+In each frame, the detector is told where the frames on both sides expect particles. This is the idea of Shake-The-Box
+(Schanz, Gesemann and Schröder 2016), and of its multi-pass and two-pulse forms.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from aipr_jax.tracking.detectors import Detector
+from aipr_jax.tracking.hindsight import Linked, Trace, decide
+from aipr_jax.tracking.launching import Steps, foreseen_steps, launch, matched_steps
+from aipr_jax.tracking.linking import (
+    Detections,
+    Expected,
+    Histories,
+    carries_on,
+    continued,
+    expected_of,
+    first_histories,
+    in_step,
+    predicted,
+)
+from aipr_jax.velocimetry.neighbours import particle_spacing
+
+log = logging.getLogger(__name__)
+
+_MOST_VISITS = 24, 6  # of frames in all, and sweeps; whichever allows more
+_GAIN = 0.004  # share of the tracked particles, below which another visit to a frame is not worth its time
+
+
+@dataclass
+class Stretch:
+    """What is known of each frame so far."""
+
+    found: dict[int, Detections] = field(default_factory=dict)
+    linked: dict[int, Linked] = field(default_factory=dict)
+    expected: dict[tuple[int, int], Expected] = field(default_factory=dict)  # by frame and direction
+    final: set[int] = field(default_factory=set)
+    breaks: set[int] = field(default_factory=set)  # frames that the particles' paths do not go on from
+
+    def shared(self, start: int, end: int) -> np.ndarray:
+        """The numbers of the tracks in both frames, in the order of `steps`."""
+        return np.intersect1d(self.linked[start].track, self.linked[end].track)
+
+    def steps(self, start: int, end: int) -> Steps:
+        """Between two frames, as the last sweep linked them."""
+        if not self.linked:
+            return Steps(np.zeros((0, 3)), np.zeros((0, 3)))
+        _, first, second = np.intersect1d(self.linked[start].track, self.linked[end].track, return_indices=True)
+        return Steps(self.found[start].position[first], self.found[end].position[second])
+
+
+def _spacing(found: Detections) -> float:
+    """Of the real particles."""
+    return particle_spacing(found.position) / np.cbrt(found.real.mean())
+
+
+def _sweep(
+    stretch: Stretch, detector: Detector, order: range, wanted: Sequence[int], max_shift: float | None
+) -> Iterator[int]:
+    """Yields each frame when it is done."""
+    known, traces = {frame: stretch.steps(frame - order.step, frame) for frame in order[1:]}, []
+    histories: Histories | None = None
+    spacing = float(np.ptp(detector.box, axis=1).max())
+    detector.plan(wanted)
+
+    def visit(frame: int) -> Detections:
+        if frame in wanted:
+            expected = [stretch.expected[key] for key in ((frame, 1), (frame, -1)) if key in stretch.expected]
+            stretch.found[frame], is_final = detector.detect(frame, expected, stretch.found.get(frame))
+            stretch.final |= {frame} if is_final else set()
+        return stretch.found[frame]
+
+    stretch.breaks = set()
+    for frame in order:
+        if histories is None:
+            histories = first_histories(visit(frame))
+            yield frame
+            continue
+        before = stretch.found[frame - order.step]
+        spacing = _spacing(before) if len(before.real) > 2 else spacing
+        steps = max(foreseen_steps(histories), known[frame], key=lambda own: len(own.start))
+        if not steps.are_enough:
+            steps, found = matched_steps(before, found := visit(frame), max_shift), found
+            ahead = predicted(histories := launch(histories, steps, spacing))
+            stretch.expected[frame, order.step] = expected_of(ahead, spacing)
+        else:
+            ahead = predicted(histories := launch(histories, steps, spacing))
+            stretch.expected[frame, order.step] = expected_of(ahead, spacing)
+            found = visit(frame)
+        ahead = in_step(ahead, found)
+        now, ended = continued(ahead, found, spacing, detector.box)
+        if len(found.real) and not carries_on(ahead, now):
+            stretch.breaks.add(min(frame, frame - order.step))
+            del stretch.expected[frame, order.step]
+            now, ended = first_histories(found), histories.chance
+        traces.append(Trace.of(histories, ended))
+        histories = now
+        yield frame
+    assert histories is not None
+    traces.append(Trace.of(histories, histories.chance))
+    stretch.linked = dict(zip(order, decide(traces, [len(stretch.found[frame].real) for frame in order]), strict=True))
+
+
+def lengths(stretch: Stretch) -> np.ndarray:
+    """The number of detections, by track number."""
+    return np.bincount(np.concatenate([own.track for own in stretch.linked.values()]))
+
+
+def _tracked(stretch: Stretch) -> np.ndarray:
+    """(frames,) the particles in tracks."""
+    length, count = lengths(stretch), len(stretch.linked)
+    return np.array([(length[stretch.linked[frame].track] >= min(3, count)).sum() for frame in range(count)])
+
+
+def sweep_stretch(
+    detector: Detector, count: int, max_shift: float | None, on_progress: Callable[[float], None]
+) -> Stretch:
+    """Tracks `count` evenly spaced frames. `on_progress` is told about the share of the work that is done."""
+    stretch, tracked, gaining = Stretch(), np.zeros(count), np.ones(count, bool)
+    for number in range(max(_MOST_VISITS[0] // count, _MOST_VISITS[1])):
+        order = range(count)[:: -1 if number % 2 else 1]
+        # The frame at which a sweep turns has just been visited.
+        wanted = [frame for frame in order[bool(number) :] if gaining[frame] and frame not in stretch.final]
+        if not wanted or (number and not tracked.any()):
+            break
+        for done, _ in enumerate(_sweep(stretch, detector, order, wanted, max_shift), 1):
+            on_progress(1 - 0.5**number * (1 - done / count / 2))
+        before, tracked = tracked, _tracked(stretch)
+        gain = np.convolve(np.pad(tracked - before, 1, "edge"), np.ones(3) / 3, "valid")
+        gaining = (gain > _GAIN * tracked) | (number == 0)
+        log.debug("sweep %d: visited %d frames; tracked %s", number, len(wanted), tracked.tolist())
+    return stretch

@@ -1,0 +1,102 @@
+"""The joint fit, started from the particles that are expected. It adds what they leave unexplained."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from aipr_jax.fit.descent import StepRule
+from aipr_jax.fit.model import SIZE_DIMMING, FitParticles, Frame, Optics
+from aipr_jax.fit.population import in_memory_order
+from aipr_jax.fit.rig import FitRig
+from aipr_jax.fit.schedule import Round
+from aipr_jax.fit.solver import Fit, Status, finished, start, step
+from aipr_jax.tracking.linking import Detections, Expected
+
+# Set by trial on synthetic recordings.
+_SUPPORTED = 3.0  # factor on its odds, from which a particle that was found before is borne out
+_SURE = 0.97  # chance from which it is kept without that
+_TRIED, _HELD = 0.3, 0.5  # chances from which an expected particle is put in, and from which it is drawn to its place
+_WIDEST = 2.0  # pixels of error, beyond which a prediction is no start for a descent
+_LOOSENESS = 2.0  # on a prediction's variance, so that the images keep the last word
+_PLAN = Round(1.0, 2, 0.3, StepRule(14, 0.35, 0.9), 0.15, StepRule(5, 0.35, 0.85))
+_ROUNDS = 2
+
+
+class Carried(NamedTuple):
+    """What one frame's fit teaches the next."""
+
+    optics: Optics
+    misfit: float
+    background: Array  # (cameras, rows, columns) that the cleaning had left, or taken too much
+
+
+def looks_of(particles: FitParticles) -> np.ndarray:
+    """(n, 2 + cameras) peak, size and flicker."""
+    peak = particles.brightness * np.exp(-SIZE_DIMMING * particles.size)
+    return np.vstack([peak, particles.size, particles.flicker]).T
+
+
+class _Guess(NamedTuple):
+    position: np.ndarray  # (n, 3)
+    variance: np.ndarray  # (n, 3)
+    looks: np.ndarray
+    hold: np.ndarray  # (n,) as in `FitParticles`
+    pull: np.ndarray  # (n, 3) that times the anchor
+    kept: np.ndarray  # (n,)
+
+
+def _with_expected(guess: _Guess, expected: Expected) -> _Guess:
+    """Each expected particle bears out one that is there, or is added."""
+    firmness, is_new = 1 / (_LOOSENESS * expected.variance.mean(1)), np.ones(len(expected.chance), bool)
+    hold, pull, kept = guess.hold.copy(), guess.pull.copy(), guess.kept.copy()
+    near, odds = expected.nearest(guess.position, guess.variance)
+    near, odds = near[np.arange(len(near)), odds.argmax(1)], odds.max(1)
+    borne = np.argsort(-odds)[: (odds > _SUPPORTED).sum()]
+    by, best = np.unique(near[borne], return_index=True)
+    borne = borne[best]
+    hold[borne] += firmness[by]
+    pull[borne] += firmness[by, None] * expected.position[by]
+    kept[borne], is_new[by] = True, False
+    new = np.flatnonzero(is_new & (expected.chance > _TRIED) & (expected.variance.sum(1) < _WIDEST**2))
+    position, looks, firmness = (
+        expected.position[new],
+        expected.looks[new],
+        firmness[new] * (expected.chance[new] > _HELD),
+    )
+    looks[:, 0] *= np.sqrt(expected.chance[new])
+    added = _Guess(position, expected.variance[new], looks, firmness, firmness[:, None] * position, new >= 0)
+    return _Guess(*map(np.concatenate, zip(guess._replace(hold=hold, pull=pull, kept=kept), added, strict=True)))
+
+
+def first_guess(expected: Sequence[Expected], earlier: Detections) -> FitParticles:
+    """What was found before and is borne out, and what is expected and not yet there. Ghosts are so left behind."""
+    none = np.zeros(earlier.position.shape)
+    guess = _Guess(earlier.position, earlier.sigma**2, earlier.looks, none[:, 0], none, earlier.real > _SURE)
+    for own in expected:
+        guess = _with_expected(guess, own)
+    position, _, looks, hold, pull, _ = (np.float32(array[guess.kept].T) for array in guess)
+    particles = FitParticles.plain(position, looks[0] * np.exp(SIZE_DIMMING * looks[1]), len(looks) - 2)
+    anchor = np.where(hold > 0, pull / np.maximum(hold, 1e-30), position)
+    return particles._replace(size=looks[1], flicker=looks[2:], anchor=anchor, hold=hold)
+
+
+def _inner(frame: Frame) -> tuple[slice, ...]:
+    return slice(None), *[slice(frame.window, -frame.window)] * 2
+
+
+def carried_from(fit: Fit, cleaned: Frame) -> Carried:
+    """`cleaned` is the frame that the fit began with."""
+    assert fit.state is not None
+    return Carried(fit.optics, fit.state.misfit, fit.frame.signal[_inner(fit.frame)] - cleaned.signal[_inner(cleaned)])
+
+
+def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: FitParticles) -> Fit:
+    """The finished fit, from what `take_frame` gives."""
+    frame = replace(frame, signal=frame.signal.at[_inner(frame)].add(carried.background))
+    fit = start(rig, frame, lit, particles=in_memory_order(guess, rig), optics=carried.optics, misfit=carried.misfit)
+    while not finished(fit) and fit.rounds < _ROUNDS:
+        fit = step(fit, _PLAN)
+    return fit if finished(fit) else replace(fit, status=Status.SETTLED)
