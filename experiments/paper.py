@@ -64,11 +64,18 @@ def sweep(args: argparse.Namespace, name: str, label: str, cases: dict[float, ai
         for method, result in reconstructions(scene, args.methods):
             rows.append((value, method, round(float(aipr_jax.quality(result.volume, truth)), 4)))
             print(*rows[-1], flush=True)
-    write_table(args.out / f"{name}.csv", [label, "method", "Q"], rows)
+    store(args.out, name, label, rows)
+
+
+def store(out: Path, name: str, label: str, rows: Sequence[tuple[float, str, float]]) -> None:
+    """Rows of a value, a method and its Q, with the one point that the paper gives in numbers."""
+    write_table(out / f"{name}.csv", [label, "method", "Q"], rows)
     figure = Figure(figsize=(6, 4.5), layout="constrained")
     axes = figure.subplots()
-    for method in args.methods:
+    for method in dict.fromkeys(method for _, method, _ in rows):
         axes.plot(*np.reshape([(x, q) for x, m, q in rows if m == method], (-1, 2)).T, "o-", label=method)
-    axes.set(xlabel=label, ylabel="Q", ylim=(0.3, 1.02))
-    axes.legend()
-    save_figure(figure, args.out / f"{name}.png")
+    if name == "fig5":
+        axes.plot(0.25, 0.7, "k*", markersize=11, label="AI-PR, published")
+    axes.set(xlabel=label, ylabel="Q", ylim=(0.25, 1.02))
+    axes.legend(loc="lower left", ncols=3, fontsize="small")
+    save_figure(figure, out / f"{name}.png")
