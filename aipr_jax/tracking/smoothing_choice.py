@@ -28,10 +28,15 @@ _MEMORIES = (0.5, 4.0, 3000.0)  # steps: the least, the first guess and the most
 _FLAT = 1e-4  # noise along an axis, over the largest, where all tracks lie in a plane
 
 
-def choose_smoothing(tracks: Tracks) -> Smoothing:
+def choose_smoothing(tracks: Tracks, *, least_factor: float = 0.0) -> Smoothing:
     """Measures the noise of the positions and how the particles accelerate, by marginal likelihood on a sample.
 
     Tracks of under four rows cannot show noise. If there are no others, `position_sigma` is taken as it is.
+
+    Args:
+        tracks: As measured.
+        least_factor: The noise is at least so many times `position_sigma`. Errors that last from frame to frame, as
+            those of a fit that starts from predictions, look like motion, and only the sigma tells of them.
     """
     runs = whole_tracks(tracks)
     elapsed = np.delete(np.diff(tracks.t[runs.order]), runs.start[1:] - 1)
@@ -56,7 +61,7 @@ def choose_smoothing(tracks: Tracks) -> Smoothing:
     paths = without_outliers(*prepare(batch, smoothing)[:2], smoothing)
     batch = batch._replace(measured=np.isfinite(paths.noise[:, ::3]))
     for _ in range(2):  # the levels that matter change with the noise and the memory
-        smoothing = _with_levels(batch, _most_probable(batch, smoothing, rough is not None), levels)
+        smoothing = _with_levels(batch, _most_probable(batch, smoothing, rough is not None, least_factor), levels)
     return _with_spare_levels(smoothing)
 
 
@@ -132,12 +137,16 @@ def _with_noise_of(rough: np.ndarray, batch: Batch, smoothing: Smoothing, size: 
     return _with_noise(smoothing, noise, 0.5, _typical(batch.sigma[batch.measured]))
 
 
-def _with_noise(smoothing: Smoothing, noise: np.ndarray, share: float, typical: np.ndarray | None) -> Smoothing:
+def _with_noise(
+    smoothing: Smoothing, noise: np.ndarray, share: float, typical: np.ndarray | None, least_factor: float = 0.0
+) -> Smoothing:
     """`share` of a typical position's variance follows its stated sigma."""
     stated = np.zeros(3) if typical is None else np.square(smoothing.axes) @ typical**2
     shares = np.where(stated > 0, share, 0)
-    factor = noise * np.sqrt(shares / np.where(stated > 0, stated, 1))
-    return replace(smoothing, noise=_floats(noise), factor=_floats(factor), floor=_floats(noise * np.sqrt(1 - shares)))
+    factor = np.maximum(noise * np.sqrt(shares / np.where(stated > 0, stated, 1)), least_factor)
+    floor = noise * np.sqrt(1 - shares)
+    noise = np.sqrt(factor**2 * stated + floor**2)
+    return replace(smoothing, noise=_floats(noise), factor=_floats(factor), floor=_floats(floor))
 
 
 def _mixture(batch: Batch, smoothing: Smoothing) -> tuple[float, np.ndarray]:
@@ -162,7 +171,7 @@ def _with_spare_levels(smoothing: Smoothing) -> Smoothing:
     return replace(smoothing, levels=_floats(levels), shares=_floats(shares / shares.sum()))
 
 
-def _most_probable(batch: Batch, first: Smoothing, with_noise: bool) -> Smoothing:
+def _most_probable(batch: Batch, first: Smoothing, with_noise: bool, least_factor: float) -> Smoothing:
     """Fits the memory and the stretch and, if the tracks can show it, the noise."""
     typical, rows = _typical(batch.sigma[batch.measured]), batch.measured.sum()
     start = [np.log(first.memory / first.step), 0, 0, 0]
@@ -176,7 +185,9 @@ def _most_probable(batch: Batch, first: Smoothing, with_noise: bool) -> Smoothin
         memory, stretch = float(np.exp(values[0]) * first.step), _floats(np.exp(values[1:4]) * first.stretch)
         smoothing = replace(first, memory=memory, stretch=stretch)
         return (
-            _with_noise(smoothing, np.exp(values[4:7]) * first.noise, values[-1], typical) if with_noise else smoothing
+            _with_noise(smoothing, np.exp(values[4:7]) * first.noise, values[-1], typical, least_factor)
+            if with_noise
+            else smoothing
         )
 
     def cost(values: np.ndarray) -> float:

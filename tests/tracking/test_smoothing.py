@@ -142,6 +142,14 @@ def test_calm_and_violent_tracks_side_by_side_with_stated_sigmas():
         assert over_sigma(found, truth, "position", rows) == pytest.approx(1, abs=0.2)
 
 
+def test_errors_that_last_are_known_from_their_sigmas(turbulent):
+    truth, rng = turbulent[0][turbulent[0].track < 50], np.random.default_rng(7)
+    white = rng.normal(0, 0.05, (26, 50, 3))
+    lasting = (white[:-2] + 2 * white[1:-1] + white[2:]).reshape(-1, 3) / np.sqrt(6)
+    raw = Tracks(truth.track, truth.frame, truth.t, truth.position + lasting, np.full(lasting.shape, 0.05))
+    assert 0.8 < over_sigma(smooth_tracks(raw, choose_smoothing(raw, least_factor=1)), truth, "velocity") < 1.5
+
+
 @pytest.mark.parametrize("spread", [0, 0.1])
 def test_uniform_acceleration_is_unbiased_to_the_ends(spread):
     rng, frame, track = np.random.default_rng(4), np.arange(10).repeat(150), np.tile(np.arange(150), 10)

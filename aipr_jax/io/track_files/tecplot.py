@@ -68,12 +68,13 @@ def write_tecplot(path: Path, frames: Iterable[Tracks], unit: str, time_unit: st
     names = [*(f"{axis}[{length}]" for axis in "xyz"), "I", *(name + speed for name in ("Vx", "Vy", "Vz", "|V|"))]
     names += ["trackID", *(name + change for name in ("Ax", "Ay", "Az", "|A|")), "derivatives"]
     variables = " ".join(f'"{name}"' for name in names)
+    kinds = " ".join("DOUBLE" if name == "trackID" else "SINGLE" for name in names)  # single has seven digits
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(f'TITLE = "aipr_jax tracks"\nVARIABLES = {variables}\n'.encode())
         for rows in frames:
             file.write(
                 f'ZONE T="Snapshot {rows.frame[0]:04d}"\nSTRANDID=1, SOLUTIONTIME={rows.t[0]:.12g}\n'
-                f"I={len(rows)}, J=1, K=1, ZONETYPE = Ordered\nDATAPACKING = POINT\n".encode()
+                f"I={len(rows)}, J=1, K=1, ZONETYPE = Ordered\nDATAPACKING = POINT, DT=({kinds})\n".encode()
             )
             unknown = np.full((len(rows), 3), np.nan)
             both = [unknown if own is None else own * to_motion for own in (rows.velocity, rows.acceleration)]

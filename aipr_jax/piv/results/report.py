@@ -37,7 +37,7 @@ _MOST_FAILURES, _LONGEST_FAILURE = 200, 2000  # that are listed, and their lette
 _DRAWN_ROWS = 6000  # in the picture of the tracks
 _FRAME_CURVES = {
     "particles": "particles",
-    "tracked": "particles in tracks",
+    "in_tracks": "particles in tracks",
     "ghost_share": "estimated share of ghosts",
     "moved": "largest shift of a camera (pixels)",
     "unexplained": "share of the light unexplained",
@@ -171,7 +171,7 @@ def _frames(out: Path, run: Record, tracked: Tracked | None) -> Iterator[Picture
             entry["moved"] = np.linalg.norm(shifts, axis=1).max()
     if tracked and any(entries.get(frame, {}).get("particles") != rows for frame, rows in tracked.per_frame.items()):
         for frame in {*entries, *tracked.per_frame}:
-            entries.setdefault(frame, {"index": frame})["tracked"] = tracked.per_frame[frame]
+            entries.setdefault(frame, {"index": frame})["in_tracks"] = tracked.per_frame[frame]
     if entries:
         yield "Per frame", draw_series([entries[frame] for frame in sorted(entries)], _FRAME_CURVES, "frame")
     for path in sorted(out.glob("overview_*.png"))[:1]:
