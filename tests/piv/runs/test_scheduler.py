@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from aipr_jax import InputError
+from aipr_jax import InputError, ReconstructionError
 from aipr_jax.io import presence
 from aipr_jax.io.ledger import Kind, Ledger
+from aipr_jax.piv.runs.scheduler import run_campaign
 
 # Three items can only pass the barrier together, and so must be on three devices at once.
 ON_THREE_DEVICES = """
@@ -41,6 +43,57 @@ def kind(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", no_flock)
     return Kind(tmp_path / "r.json", "frames", str, lambda i: [tmp_path / f"{i}.out"], re.compile(r"\d\.out"))
+
+
+def campaign(kind, compute, read=int, on_progress=lambda *_: None):
+    with Ledger(kind, {}) as ledger:
+        run_campaign(ledger, range(20), read, compute, on_progress)
+    return ledger
+
+
+def test_reading_and_writing_run_beside_the_work_but_never_far_ahead(kind):
+    read, progress, together = [], [], threading.Barrier(3, timeout=60)
+
+    def meet(index, own):
+        if index == own:
+            together.wait()
+        return index
+
+    def compute(index, item, _):
+        assert item == index and max(read) <= len(progress) + 2
+        return {"item": meet(index, 6)}, lambda _: meet(index, 5)
+
+    ledger = campaign(kind, compute, lambda i: read.append(i) or meet(i, 7), lambda done, _: progress.append(done))
+    assert list(ledger.done) == read == list(range(20)) and progress == list(range(1, 21))
+
+
+def test_a_bad_item_fails_alone_at_any_stage(kind):
+    def refuse(index, own):
+        if index == own:
+            raise InputError("bad")
+
+    ledger = campaign(kind, lambda i, *_: ({"a": refuse(i, 4)}, lambda _: refuse(i, 9)), lambda i: refuse(i, 0))
+    assert sorted(ledger.failed) == [0, 4, 9] and len(ledger.done) == 17
+
+
+def test_a_hopeless_run_stops_after_five(kind):
+    def refuse(*_):
+        raise ReconstructionError("too dense")
+
+    assert sorted(campaign(kind, refuse).failed) == list(range(5))
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_other_errors_stop_the_run_and_what_is_computed_is_kept(kind, error):
+    computed = []
+
+    def stop_at(done, _):
+        if done == 3:
+            raise error
+
+    with pytest.raises(error):
+        campaign(kind, lambda index, *_: (computed.append(index) or {}, lambda _: None), on_progress=stop_at)
+    assert [frame["index"] for frame in json.loads(kind.path.read_text())["frames"]] == computed and len(computed) <= 5
 
 
 def finish(run, *indices):
