@@ -16,8 +16,15 @@ from aipr_jax.fit.model import Optics
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 
-_LAYERS = 3
+_LAYERS = 3  # dense ones, with ReLU between them
 _FAR = 4.0  # standard deviations beyond which the evidence is cut off, so that nothing is extrapolated
+# The weights were trained with these, and with the floors of the logarithms in `describe`, each of which is about the
+# smallest value that means anything. A change to any of them needs new weights.
+_WANTED_RANGE = -1, 2  # of the brightness that one camera shows, over the particle's
+_UNSEEN_OTHERS = 9  # typical peaks of others' light, for a camera that does not see the particle
+_FURTHEST, _OVERLAPPING = 12, 4  # to the nearest particle: pixels up to which it is told, and sigmas for its brightness
+_INDEPENDENCE_RANGE = 0.6, 1.1
+_MOST_VIEWS = 5  # more cameras count as so many
 
 
 def describe(
@@ -51,38 +58,38 @@ def describe(
     neighbour = np.r_[brightness, 1][near[:, 0]]
     own = [
         np.log(brightness),
-        np.where(seen, wanted, 2).min(0).clip(-1, 2),
-        log(mean((wanted - 1) ** 2), 1e-4),
-        log(mean(state.others), 0.02),
-        log(np.where(seen, state.others, 9).min(0), 0.02),
-        log(mean(shift), 1e-5),
-        log(mean(shape), 1e-5),
-        log(mean(left), 1e-3),
-        log(mean((particles.disparity**2).sum(0)), 1e-4),
-        log(mean(particles.flicker**2), 1e-3),
+        np.where(seen, wanted, _WANTED_RANGE[1]).min(0).clip(*_WANTED_RANGE),
+        log(mean((wanted - 1) ** 2), floor=1e-4),
+        log(mean(state.others), floor=0.02),
+        log(np.where(seen, state.others, _UNSEEN_OTHERS).min(0), floor=0.02),
+        log(mean(shift), floor=1e-5),
+        log(mean(shape), floor=1e-5),
+        log(mean(left), floor=1e-3),
+        log(mean((particles.disparity**2).sum(0)), floor=1e-4),
+        log(mean(particles.flicker**2), floor=1e-3),
         np.where(seen, particles.flicker, 0).min(0),
         particles.size,
-        log(np.linalg.norm(sigma, axis=1), 0.01),
-        np.log(np.minimum(distance[:, 0], 12) / rig.sigma + 0.3),
-        np.log(neighbour / brightness) * (distance[:, 0] < 4 * rig.sigma),
+        log(np.linalg.norm(sigma, axis=1), floor=0.01),
+        log(np.minimum(distance[:, 0], _FURTHEST) / rig.sigma, floor=0.3),
+        np.log(neighbour / brightness) * (distance[:, 0] < _OVERLAPPING * rig.sigma),
         mean(state.descent.projections.visible),
-        np.minimum(views, 5),
+        np.minimum(views, _MOST_VIEWS),
         len(seen) - views > 0,
     ]
     counted = brightness[state.well_seen] if state.well_seen.any() else np.ones(1)
     low, middle, high = np.log(np.quantile(counted, [0.1, 0.5, 0.9]))
     frame = [
-        np.clip(independence, 0.6, 1.1),
-        np.clip(state.independence, 0.6, 1.1),
-        log(model_error(state, rig), 0.02),
-        log(state.misfit_share, 0.005),
-        log(rig.noise.mean(), 0.005),
-        log(rig.crowding, 0.005),
-        log(len(particles.brightness) / rig.expected_count, 0.05),
-        log(1 - survived, 0.005),
+        np.clip(independence, *_INDEPENDENCE_RANGE),
+        np.clip(state.independence, *_INDEPENDENCE_RANGE),
+        log(model_error(state, rig), floor=0.02),
+        log(state.misfit_share, floor=0.005),
+        log(rig.noise.mean(), floor=0.005),
+        log(rig.crowding, floor=0.005),
+        log(len(particles.brightness) / rig.expected_count, floor=0.05),
+        log(1 - survived, floor=0.005),
         np.log(rig.sigma),
         np.log(np.linalg.cond(rig.metric)),
-        min(len(seen), 5),
+        min(len(seen), _MOST_VIEWS),
         middle,
         middle - low,
         high - middle,

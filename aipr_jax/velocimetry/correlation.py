@@ -2,7 +2,8 @@
 
 Matched particles, or a Fourier pass at half the resolution, find the displacement roughly. Every later pass deforms
 both volumes by the field so far, and needs the correlation only at shifts of one voxel, from sums that overlapping
-windows share (after Discetti and Astarita 2012).
+windows share (after Discetti and Astarita 2012). A parabola through the logarithms of the coefficient
+R(s) = cov(a(x), b(x + s)) / √(var a · var b) at s = −1, 0 and 1 places the peak along each axis.
 """
 
 import contextlib
@@ -27,10 +28,18 @@ from aipr_jax.velocimetry.particle_field import Followed, follow
 from aipr_jax.velocimetry.unresolved import checked
 from aipr_jax.velocimetry.windows import block_sums, compact, correlate, halve
 
-_COARSE_PASSES, _FINE_PASSES = 6, 3
+_COARSE_PASSES, _FINE_PASSES = 6, 3  # at half the resolution, with windows that shrink to half; and at the full one
 _EMPTY = 0.05  # of the usual variance in a window
-_LEAST_COEFFICIENT = 0.25
+_USUAL_QUANTILE, _BLANK = 0.75, 1e-6  # which gives that, among windows with this share of the largest variance
+_WINDOW_SIGMAS = 5  # across a window
+_SMALLEST_VOLUME, _SMALLEST_WINDOW = 16, 8  # voxels
 # Set on synthetic turbulence and uniform flow, with and without noise.
+_LEAST_COEFFICIENT, _LEAST_TO_DEFORM = 0.25, 0.05  # of correlation: for a result, and for the next pass's deformation
+_CLEAR_PEAK = 4.5  # a Fourier peak over the noise of unrelated windows, which is 1 / √voxels
+_WINDOW_PER_REACH = 1.5  # half-resolution voxels of a Fourier window, per voxel of displacement to be found
+_BEND_WIDTH = 1.5  # window sigmas over which the bending is averaged
+_TO_FILL = 13  # good neighbours, of 26, from which a bad vector is filled in
+_SIGMAS_PER_DEVIATION = 1.48  # a normal variable's standard deviation over its median deviation
 _RIPPLE = 1.3  # window sigmas: the width of the filter on the field between passes
 _BEND = 0.6  # the error of unresolved motion, over how much the field bends within a window
 _FITTED = 5.0  # the random error, over the scatter that is left once the passes have fitted the noise
@@ -63,7 +72,7 @@ def _measure(first: Array, second: Array, field: np.ndarray, spacing: int, width
     lopsided = blocks[6::2] - blocks[5::2] - (after - before) / top * (blocks[4] - a * b)
     scatter = np.sqrt(window(lopsided**2, width / np.sqrt(2)) / max((2 * np.sqrt(np.pi) * width) ** 3, 1)) / energy
     sigma = scatter / np.maximum((before + after) * np.log(top**2 / (before * after)), 1e-3 * top)
-    empty = energy <= _EMPTY * np.quantile(energy[energy >= 1e-6 * energy.max()], 0.75) + 1e-30
+    empty = energy <= _EMPTY * np.quantile(energy[energy >= _BLANK * energy.max()], _USUAL_QUANTILE) + 1e-30
     return _Pass(np.moveaxis(step, 0, -1), np.moveaxis(sigma, 0, -1), top, empty)
 
 
@@ -91,7 +100,8 @@ def _predictor(field: np.ndarray, width: float) -> np.ndarray:
 
 def _unresolved(field: np.ndarray, width: float) -> np.ndarray:
     """The error from motion within a window, judged by how much the field bends over one."""
-    return _BEND * np.sqrt(ndimage.gaussian_filter((field - _blurred(field, width)) ** 2, 1.5 * width, axes=(0, 1, 2)))
+    bending = field - _blurred(field, width)
+    return _BEND * np.sqrt(ndimage.gaussian_filter(bending**2, _BEND_WIDTH * width, axes=(0, 1, 2)))
 
 
 def _rough_field(first: Array, second: Array, nodes: np.ndarray, window: int) -> np.ndarray:
@@ -99,7 +109,7 @@ def _rough_field(first: Array, second: Array, nodes: np.ndarray, window: int) ->
     sides = tuple(min(window, side) for side in first.shape)
     peaks = correlate(first, second, window=sides, step=tuple(max(1, side // 2) for side in sides))
     found, height = np.asarray(peaks.displacement), np.asarray(peaks.coefficient)
-    field = _mend(found, np.isnan(found).any(-1) | (height < 4.5 / np.sqrt(np.prod(sides))))
+    field = _mend(found, np.isnan(found).any(-1) | (height < _CLEAR_PEAK / np.sqrt(np.prod(sides))))
     at = [np.interp(nodes[..., 2 - axis], own, np.arange(len(own))) for axis, own in enumerate(peaks.centres)]
     return np.stack([ndimage.map_coordinates(field[..., c], at, order=1, mode="nearest") for c in range(3)], -1)
 
@@ -120,9 +130,8 @@ def _first_guess(
     for reach in [max_shift] if max_shift else _REACHES:
         with contextlib.suppress(NoMatchError):
             at = (grid.to_voxels(points) - 0.5) / 2
-            return np.where(
-                missing, 2 * _rough_field(coarse[0], coarse[1], at, max(int(1.5 * reach), window // 2)), guess
-            )
+            rough = _rough_field(coarse[0], coarse[1], at, max(int(_WINDOW_PER_REACH * reach), window // 2))
+            return np.where(missing, 2 * rough, guess)
     return _mend(guess, missing[..., 0])
 
 
@@ -153,11 +162,12 @@ def correlate_volumes(
         particles: the (n, 3) world points of each volume's peaks, if they are known already.
     """
     grid = grid or Grid(np.shape(first), (0.0, 0.0, 0.0))
-    if not first.shape == second.shape == grid.shape or len(grid.shape) != 3 or min(grid.shape) < 16:
+    if not first.shape == second.shape == grid.shape or len(grid.shape) != 3 or min(grid.shape) < _SMALLEST_VOLUME:
         raise InputError(
-            f"expected two volumes of one shape, 16 voxels or more a side, not {first.shape} and {second.shape}"
+            f"expected two volumes of one shape, {_SMALLEST_VOLUME} voxels or more a side, "
+            f"not {first.shape} and {second.shape}"
         )
-    if spacing % 2 or window < max(8, spacing) or not (max_shift is None or max_shift > 0):
+    if spacing % 2 or window < max(_SMALLEST_WINDOW, spacing) or not (max_shift is None or max_shift > 0):
         raise InputError(
             f"the spacing ({spacing}) must be even, the window ({window}) no smaller, and max_shift above 0"
         )
@@ -168,7 +178,7 @@ def correlate_volumes(
         followed = follow(before, after, grid, max_shift, solids)
     coarse = [halve(volume) for volume in fine]
     guess = _first_guess(coarse, grid, nodes, followed, window, max_shift)
-    field, coefficient = _refine(coarse, fine, guess, nodes, spacing, window / 5 / spacing)
+    field, coefficient = _refine(coarse, fine, guess, nodes, spacing, window / _WINDOW_SIGMAS / spacing)
     weak = coefficient < _WEAK * np.median(coefficient[field.flag != Flag.MASKED])
     field = replace(field, vectors=field.vectors * grid.voxel_size, sigma=field.sigma * grid.voxel_size)
     field = checked(field, weak, followed, window * grid.voxel_size, solids)
@@ -186,20 +196,20 @@ def _refine(
     for widening in np.geomspace(2, 1, _COARSE_PASSES):
         field = _predictor(field, width)
         found = _measure(coarse[0], coarse[1], field / 2, spacing // 2, widening * width)
-        field = _mend(field + 2 * found.step, found.empty | (found.coefficient < 0.05))
+        field = _mend(field + 2 * found.step, found.empty | (found.coefficient < _LEAST_TO_DEFORM))
     for _ in range(_FINE_PASSES):
         field = _predictor(field, width)
         found = _measure(fine[0], fine[1], field, spacing, width)
         measured = field + found.step
         bad = found.empty | (found.coefficient < _LEAST_COEFFICIENT) | (abs(found.step) >= 0.5).any(-1)
-        field = _mend(measured, found.empty | (found.coefficient < 0.05))
+        field = _mend(measured, found.empty | (found.coefficient < _LEAST_TO_DEFORM))
     bad |= median_test(np.where(bad[..., None], np.nan, measured))
     at_face = np.ones(nodes.shape, bool)
     at_face[1:-1, 1:-1, 1:-1] = False
-    filled = bad & ~found.empty & (ndimage.convolve(1 - bad, np.ones((3, 3, 3)), mode="constant") >= 13)
+    filled = bad & ~found.empty & (ndimage.convolve(1 - bad, np.ones((3, 3, 3)), mode="constant") >= _TO_FILL)
     around = grid_neighbours(np.where(bad[..., None], np.nan, measured))(np.flatnonzero(filled))
     sigma, measured[filled] = np.hypot(_FITTED * found.sigma, _unresolved(field, width)), median_of(around)
     sigma[at_face] *= _CUT
-    sigma[filled] = 1.48 * median_of(abs(around - measured[filled]))
+    sigma[filled] = _SIGMAS_PER_DEVIATION * median_of(abs(around - measured[filled]))
     result = VectorField(nodes, measured, sigma, np.where(filled, Flag.FILLED, Flag.MEASURED))
     return result.flagged(bad & ~filled, Flag.REJECTED).flagged(found.empty, Flag.MASKED), found.coefficient

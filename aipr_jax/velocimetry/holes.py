@@ -1,9 +1,10 @@
-"""Where the particles of both frames found no partner, far more often than elsewhere."""
+"""Where the particles of both frames found no partner, far more often than elsewhere: a binomial test."""
 
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import bdtrc
 
+from aipr_jax.velocimetry.neighbours import sample_of
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 
 _COUNTS = np.array([4, 8, 16, 32])  # neighbours, for holes of several sizes
@@ -17,7 +18,7 @@ def in_holes(pair: FramePair, matches: Matches, unmatched: list[np.ndarray]) -> 
     places = np.concatenate([tree.data[own] for tree, own in zip(pair.trees, unmatched, strict=True)])
     chances = []
     for frame, (tree, own, matched) in enumerate(zip(pair.trees, unmatched, matches, strict=True)):
-        sample = tree.data[matched[:: 1 + len(matched) // 2000]]
+        sample = tree.data[sample_of(matched)]
         usual = np.median(own[tree.query(sample, range(2, counts[-1] + 2))[1]].mean(1))
         near = tree.query(places, counts[-1] + 1, workers=-1)[1]
         is_own = np.repeat([frame == 0, frame == 1], [own.sum() for own in unmatched])

@@ -1,4 +1,7 @@
-"""Matches particles from one frame to the next. A particle without a partner, as most ghosts are, is dropped."""
+"""Matches particles from one frame to the next. A particle without a partner, as most ghosts are, is dropped.
+
+Lengths are voxels. The constants were set by trial on synthetic turbulence, jets, walls and vortices.
+"""
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -13,7 +16,12 @@ from aipr_jax.velocimetry.weighing import weigh_matches
 
 _ROUNDS = 12  # of spreading
 _SEARCHES = 3  # for further motions among the particles that are left
-_FEWEST = 2 * NEIGHBOURS + 1
+_FEWEST = 2 * NEIGHBOURS + 1  # particles in a frame
+_LEAST_MATCHED = 0.1  # share of the particles, for two frames to be related
+_PREDICTORS = NEIGHBOURS + 4  # matches that an affine motion is fitted to
+_LEAD = 1.5  # times as far from the prediction as the partner, the next particle must be
+_GROWTH, _FEWEST_ROUNDS = 1.003, 3  # spreading ends when a round gains less than this factor
+_BEYOND_DOUBT = 3  # scatters from the prediction
 _LEAST_SURE = 0.08  # share of the voters; unrelated frames give a quarter of that
 _GATE = 0.4, 5, 0.3  # a partner lies within so many voxels plus so many scatters, and at most so many spacings
 _SMOOTH = 0.06  # spacings of scatter, below which a stranger lies within three scatters of 2 % of the places
@@ -31,7 +39,7 @@ def match_pair(pair: FramePair, *, max_shift: float | None = None) -> Matches:
     widest = widest_reach(pair, max_shift)
     matches, share = vote(pair, np.arange(len(pair.first)), pair.spacing, widest, LENIENT)
     matches, smooth = _spread(pair, matches) if share > _LEAST_SURE else (matches.take(np.zeros(0, int)), None)
-    if smooth is None or len(matches.first) <= max(NEIGHBOURS + 1, 0.1 * len(pair.first)):
+    if smooth is None or len(matches.first) <= max(NEIGHBOURS + 1, _LEAST_MATCHED * len(pair.first)):
         raise NoMatchError(f"the two frames show no common pattern of particles within {widest:.0f} voxels")
     settled = matches.first[smooth]
     for search in range(_SEARCHES + 1):
@@ -48,19 +56,19 @@ def _spread(pair: FramePair, matches: Matches) -> tuple[Matches, np.ndarray | No
     for _ in range(_ROUNDS):
         if len(matches.first) <= NEIGHBOURS + 1 or (keep := consistent(pair, matches)).sum() <= NEIGHBOURS + 1:
             return matches, None
-        shift, scatter = local_motion(pair, matches.take(keep), everyone, NEIGHBOURS + 4)[:2]
+        shift, scatter = local_motion(pair, matches.take(keep), everyone, _PREDICTORS)[:2]
         (miss, runner_up), (partner, _) = (own.T for own in pair.trees[1].query(pair.first + shift, 2, workers=-1))
         gate = np.minimum(_GATE[0] + _GATE[1] * scatter, _GATE[2] * pair.spacing)
-        found = np.flatnonzero((miss < gate) & (runner_up > 1.5 * miss))
+        found = np.flatnonzero((miss < gate) & (runner_up > _LEAD * miss))
         found = found[np.argsort(miss[found])]
         found = np.sort(found[np.unique(partner[found], return_index=True)[1]])
         matches = Matches(found, partner[found])
         counts.append(len(found))
-        if len(counts) > 3 and counts[-1] < 1.003 * counts[-2]:
+        if len(counts) > _FEWEST_ROUNDS and counts[-1] < _GROWTH * counts[-2]:
             break
     around = pair.trees[0].query(pair.first[found], range(2, _FEWEST), workers=-1)[1]
     matches = matches.take((~pair.unmatched(matches)[0])[around].mean(1) > _COMPANY)
-    return matches, ((scatter < _SMOOTH * pair.spacing) & (miss < 3 * scatter))[matches.first]
+    return matches, ((scatter < _SMOOTH * pair.spacing) & (miss < _BEYOND_DOUBT * scatter))[matches.first]
 
 
 def _other_motions(pair: FramePair, matches: Matches, widest: float) -> Matches:

@@ -8,13 +8,24 @@ from scipy.spatial import KDTree
 from aipr_jax.geometry.solids import Solid, parted
 
 NEIGHBOURS = 12  # that judge a particle's displacement
+UNIT_BALL = 4 / 3 * np.pi  # its volume
+_SAMPLE = 2000  # points that give a median or a share to about 1 %
+_SPACING_NEIGHBOUR = 8  # whose distance scatters by only 12 % among random points
+
+
+def sample_of(values: np.ndarray, most: int = _SAMPLE) -> np.ndarray:
+    """Evenly chosen rows."""
+    return values[:: 1 + len(values) // most]
 
 
 def particle_spacing(points: np.ndarray) -> float:
-    """The side of the cube that holds one of the points, where they are."""
-    k = min(8, len(points) - 1)
-    distance = KDTree(points).query(points[:: 1 + len(points) // 2000], [k + 1])[0]
-    return float(np.median(distance) * (4 / 3 * np.pi / (k - 1 / 3)) ** (1 / 3))
+    """The side of the cube that holds one of the points, where they are.
+
+    Among random points, the ball that reaches the k-th neighbour has a median volume of k − 1/3 such cubes.
+    """
+    k = min(_SPACING_NEIGHBOUR, len(points) - 1)
+    distance = KDTree(points).query(sample_of(points), [k + 1])[0]
+    return float(np.median(distance) * (UNIT_BALL / (k - 1 / 3)) ** (1 / 3))
 
 
 def nearest(

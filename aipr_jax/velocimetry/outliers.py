@@ -1,4 +1,7 @@
-"""The normalised median test (Westerweel and Scarano 2005). Displacements are in voxels."""
+"""The normalised median test (Westerweel and Scarano 2005). Displacements are in voxels.
+
+With m the median of a vector u's neighbours uᵢ, it tests |u − m| / (median |uᵢ − m| + ε).
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +12,9 @@ from aipr_jax.geometry.solids import Solid
 from aipr_jax.parallel import cores, in_threads
 from aipr_jax.velocimetry.neighbours import nearest
 
-_NOISE = 0.1  # voxels
+_NOISE = 0.1  # voxels: the paper's ε
+_ON_A_GRID = 2.5  # scatters; a little over the paper's 2, which is for single components
+_VECTORS_AT_ONCE = 4000  # whose neighbours stay in the cache
 MEDIAN_TEST = 4  # scatters of the neighbours, for single particles
 _COMPANY = 16  # neighbours among which one may depart from the rest likewise
 _LIKEWISE = 0.95, 0.5  # that is, with at least this cosine, and this share of the way
@@ -18,9 +23,8 @@ _LIKEWISE = 0.95, 0.5  # that is, with at least this cosine, and this share of t
 def median_of(values: np.ndarray) -> np.ndarray:
     """Along axis 0 without the NaNs, and several times faster than `nanmedian`."""
     ordered, count = np.sort(values, 0), np.isfinite(values).sum(0, keepdims=True)
-    return (np.take_along_axis(ordered, np.maximum(count - 1, 0) // 2, 0) + np.take_along_axis(ordered, count // 2, 0))[
-        0
-    ] / 2
+    lower, upper = (np.take_along_axis(ordered, at // 2, 0)[0] for at in (np.maximum(count - 1, 0), count))
+    return (lower + upper) / 2
 
 
 def normalised_residual(vectors: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
@@ -58,9 +62,9 @@ def grid_neighbours(vectors: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return around
 
 
-def median_test(vectors: np.ndarray, threshold: float = 2.5) -> np.ndarray:
+def median_test(vectors: np.ndarray, threshold: float = _ON_A_GRID) -> np.ndarray:
     """(z, y, x) true on the outliers of a (z, y, x, 3) field."""
     flat, around = vectors.reshape(-1, 3), grid_neighbours(vectors)
-    chunks = np.array_split(np.arange(len(flat)), 1 + len(flat) // 4000)
+    chunks = np.array_split(np.arange(len(flat)), 1 + len(flat) // _VECTORS_AT_ONCE)
     residuals = in_threads(lambda chunk: normalised_residual(flat[chunk], around(chunk)), chunks, cores())
     return np.concatenate(list(residuals)).reshape(vectors.shape[:3]) > threshold

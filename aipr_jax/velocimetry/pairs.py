@@ -14,9 +14,13 @@ from aipr_jax.velocimetry.outliers import MEDIAN_TEST, normalised_residual
 
 _RIDGE = np.diag([1e-9, 0.01, 0.01, 0.01])  # keeps a gradient finite among neighbours that lie in one plane
 LEAST_SCATTER = 0.05  # voxels, about what the best reconstructions leave
+_FALL = 2  # the furthest neighbour weighs exp(−2) of one at the place itself
+_DISAGREEING = 2  # scatters of miss, at which a neighbour keeps a quarter of its weight (Geman-McClure)
 
 
 class Matches(NamedTuple):
+    """Which particle of the first frame is which of the second."""
+
     first: np.ndarray  # (n,) indices
     second: np.ndarray
 
@@ -29,12 +33,15 @@ class Matches(NamedTuple):
 
 @dataclass(frozen=True)
 class FramePair:
+    """Two frames' particles, and the solids that none of them crosses."""
+
     first: np.ndarray  # (n, 3)
     second: np.ndarray  # (m, 3)
     solids: Sequence[Solid] = ()
 
     @cached_property
     def spacing(self) -> float:
+        """The usual distance between particles."""
         return particle_spacing(self.second)
 
     @cached_property
@@ -42,6 +49,7 @@ class FramePair:
         return KDTree(self.first), KDTree(self.second)
 
     def shifts(self, matches: Matches) -> np.ndarray:
+        """(n, 3) the matches' displacements."""
         return self.second[matches.second] - self.first[matches.first]
 
     def unmatched(self, matches: Matches) -> list[np.ndarray]:
@@ -66,7 +74,7 @@ def local_motion(pair: FramePair, matches: Matches, wanted: np.ndarray, count: i
     distance, near = nearest(KDTree(places), at, count, pair.solids)
     scale = np.where(np.isfinite(distance), distance, 0).max(1, keepdims=True) + 1e-9
     design = np.concatenate([np.ones((*near.shape, 1)), (places[near] - at[:, None]) / scale[..., None]], -1)
-    closeness = np.exp(-2 * (distance / scale) ** 2) * (matches.first[near] != wanted[:, None]) + 1e-12
+    closeness = np.exp(-_FALL * (distance / scale) ** 2) * (matches.first[near] != wanted[:, None]) + 1e-12
     agreement, shifts = np.ones(near.shape), pair.shifts(matches)[near]
     for _ in range(2):  # the second time with little weight on the neighbours that the first fit misses
         weight = closeness * agreement
@@ -75,7 +83,7 @@ def local_motion(pair: FramePair, matches: Matches, wanted: np.ndarray, count: i
         misses = shifts - design @ fit
         miss = np.sqrt(np.einsum("nka,nka->nk", misses, misses))
         scatter = np.median(miss, 1) + LEAST_SCATTER
-        agreement = 1 / (1 + (miss / (2 * scatter[:, None])) ** 2) ** 2
+        agreement = 1 / (1 + (miss / (_DISAGREEING * scatter[:, None])) ** 2) ** 2
     return LocalMotion(fit[:, 0], scatter, shifts, misses, closeness, agreement)
 
 

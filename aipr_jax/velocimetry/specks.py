@@ -1,9 +1,12 @@
-"""Tells specks that are fixed on a wall or a window from particles in still fluid. Lengths are voxels."""
+"""Tells specks that are fixed on a wall or a window from particles in still fluid. Lengths are voxels.
+
+The constants were set by trial on synthetic particle lists.
+"""
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest
+from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest, sample_of
 from aipr_jax.velocimetry.pairs import FramePair, Matches, consistent, local_motion
 
 AT_REST = 0.35  # a few times the error of a position
@@ -14,6 +17,9 @@ _MOST_COMPANY = 100  # that is asked of one
 _FLAT = 0.15  # thickness over width, below which resting particles lie on a surface
 _MINGLING = 5.0  # the distance within which two spots disturb each other
 _MANY = 0.03  # specks for each moving particle, from which no slow particle beside those is trusted
+_MISS_QUANTILE = 0.75  # of the neighbours' misses, which stands for them in `_SURELY`
+_CLOSEST = 3  # neighbours of moving particles, among which the share of slow ones is counted
+_MOST_CENTRES = 50_000  # of balls that are tried, which bounds the time
 
 
 def find_specks(pair: FramePair, matches: Matches) -> np.ndarray:
@@ -28,7 +34,7 @@ def find_specks(pair: FramePair, matches: Matches) -> np.ndarray:
     tree, few = KDTree(places), NEIGHBOURS // 2
     specks[resting] = ~_in_still_fluid(tree, slow, resting)
     flow = local_motion(pair, matches.take(~slow), matches.first[specks], NEIGHBOURS)
-    doubt = _SURELY * np.quantile(np.linalg.norm(flow.misses, axis=-1), 0.75, axis=1)
+    doubt = _SURELY * np.quantile(np.linalg.norm(flow.misses, axis=-1), _MISS_QUANTILE, axis=1)
     specks[specks] = np.linalg.norm(flow.shift, axis=1) > np.maximum(doubt, _MOVING)
     if specks.sum() > max(_MANY * (~slow).sum(), few):
         near = nearest(tree, places[slow], NEIGHBOURS, skip=1)[1]
@@ -43,9 +49,9 @@ def find_specks(pair: FramePair, matches: Matches) -> np.ndarray:
 def _in_still_fluid(tree: KDTree, slow: np.ndarray, resting: np.ndarray) -> np.ndarray:
     """For the `resting` points: whether a ball holds them that is full of `slow` ones, and has no other."""
     moving, still = tree.data[~slow], tree.data[resting]
-    share = slow[nearest(tree, moving[:: 1 + len(moving) // 2000], 3, skip=1)[1]].mean()
+    share = slow[nearest(tree, sample_of(moving), _CLOSEST, skip=1)[1]].mean()
     needed = int(np.clip(np.log(_BY_CHANCE) / np.log(np.clip(share, 1e-3, 0.99)), NEIGHBOURS, _MOST_COMPANY))
-    centres = still[:: 1 + len(still) // 50_000]
+    centres = sample_of(still, _MOST_CENTRES)
     room, (distance, company) = KDTree(moving).query(centres, workers=-1)[0], nearest(tree, centres, needed)
     offsets = tree.data[company[:, :NEIGHBOURS]] - tree.data[company[:, :NEIGHBOURS]].mean(1, keepdims=True)
     thickness, _, width = np.linalg.eigvalsh(offsets.mT @ offsets).T
