@@ -35,6 +35,8 @@ _CLEAR = 4.5  # standard errors
 
 @dataclass(frozen=True)
 class PairAgreement:
+    """How well two cameras agree on the particles."""
+
     cameras: tuple[int, int]
     offset: float | None  # pixels by which the partners miss the lines; None if no partners were found
     missing: float  # standard errors by which partners should have shown, where they plainly do not; else 0

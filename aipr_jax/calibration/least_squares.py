@@ -11,6 +11,8 @@ _BENDS = 3  # corrections of a step for the curve of its valley (geodesic accele
 
 
 class Prior(NamedTuple):
+    """What the unknowns are expected to be, each as a normal distribution."""
+
     mean: np.ndarray  # (unknowns,)
     spread: np.ndarray  # (unknowns,) standard deviations
 

@@ -55,6 +55,13 @@ def fit_camera(
     pinhole with polynomial corrections of rising degree. Each must predict left-out markers better than those before.
     Given the (3, 2) bounds of the `volume` in use, a model is also charged for how loosely the markers hold it there.
     The images' (rows, columns) tell about where the lens's axis is.
+
+    >>> import aipr_jax as ap
+    >>> true = ap.pinhole_camera((30, 0, -200), np.eye(3), focal_length=2000, principal_point=(600, 400))
+    >>> points = ap.Grid.centred((10, 40, 40)).lattice(4)
+    >>> fit = fit_camera(points, true.project(points))
+    >>> fit.camera.project(np.zeros(3)).round(3)
+    array([300., 400.])
     """
     points, pixels = np.asarray(points, float), np.asarray(pixels, float)
     in_use = points if volume is None else box_lattice(volume, 7)

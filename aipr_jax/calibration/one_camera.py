@@ -16,6 +16,8 @@ _CLEAR = 6.0  # standard errors
 
 
 class Showing(NamedTuple):
+    """How clearly one camera's image shows the particles that the others agree on."""
+
     shown: float  # particles whose spots lie at one offset, less those that would by chance
     error: float  # its standard error
     offset: np.ndarray  # (2,) pixels

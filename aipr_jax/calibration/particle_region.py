@@ -27,7 +27,9 @@ _AROUND = 0.7  # of each side of a first guess, within which the cameras are cor
 _MARGIN = 0.12  # of each side
 
 
-class Whereabouts(NamedTuple):
+class ParticleRegion(NamedTuple):
+    """The box that holds the particles, in world units."""
+
     bounds: np.ndarray  # (3, 2)
     disparity: float  # pixels by which the cameras disagree, in the median
 
@@ -86,7 +88,7 @@ def _occupied(census: Sequence[np.ndarray], box: np.ndarray) -> np.ndarray:
     return found
 
 
-def locate_particles(cameras: Sequence[Camera], frames: Sequence[Spots], box: np.ndarray) -> Whereabouts | None:
+def locate_particles(cameras: Sequence[Camera], frames: Sequence[Spots], box: np.ndarray) -> ParticleRegion | None:
     """Within (3, 2) bounds, from each frame's and camera's (n, 2) spots, the brightest first. None if it is unclear.
 
     Loose matches suggest a region. The cameras are brought to agree there, and strict matches then give the bounds.
@@ -103,7 +105,7 @@ def locate_particles(cameras: Sequence[Camera], frames: Sequence[Spots], box: np
 
 def _agreeing(
     cameras: Sequence[Camera], frames: Sequence[Spots], region: np.ndarray, box: np.ndarray
-) -> Whereabouts | None:
+) -> ParticleRegion | None:
     """The part of the `box` that is occupied, once the cameras are brought to agree in a `region` of it."""
     try:
         agreed = self_calibrate(cameras, _grid(region), frames[1:] or frames, frames[:1])
@@ -112,4 +114,4 @@ def _agreeing(
     bounds = _occupied(census := _census(agreed.cameras, frames, box, *_TIGHT), box)
     matched, by_chance = (_inside(own, bounds).all(1).sum() for own in census)
     clear = matched - by_chance > max(_FEWEST, 6 * np.sqrt(by_chance))
-    return Whereabouts(bounds, float(np.median(np.linalg.norm(agreed.before, axis=2)))) if clear else None
+    return ParticleRegion(bounds, float(np.median(np.linalg.norm(agreed.before, axis=2)))) if clear else None

@@ -69,6 +69,8 @@ def _meet(
 
 
 class PhysicalCamera(NamedTuple):
+    """A lens and a wall, with parameters that are scaled to the markers so that each is about 1 or less."""
+
     wall: Wall
     values: np.ndarray  # (parameters,) in the order of `NAMES`
     centre: np.ndarray  # (3,) of the markers, in world units

@@ -32,6 +32,7 @@ def first_optics(
 
 
 def free_parameters(optics: PhysicalCamera, stretch: bool = False) -> np.ndarray:
+    """The indices in `NAMES` of those that its kind of wall has; with `stretch`, also a scale of z."""
     return np.array([*range(COUNTS[optics.wall]), *[NAMES.index("log_stretch")] * stretch])
 
 

@@ -15,6 +15,8 @@ _CLOSE = 1.5  # pixels rms
 
 
 class DepthStretch(NamedTuple):
+    """How far the markers' z is out of scale with their x and y."""
+
     factor: float  # by which z would have to grow, against x and y, for a real lens to see the markers so
     evidence: float  # the fall of −2 log likelihood that this brings
 

@@ -17,6 +17,8 @@ _MARKERS_PER_TERM = 2.5
 
 @dataclass(frozen=True)
 class MarkerFit:
+    """A camera, the name of its model, and how well it fits the markers."""
+
     camera: Camera
     model: str
     residuals: np.ndarray  # (n, 2) marker pixels minus the camera's

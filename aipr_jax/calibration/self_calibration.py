@@ -28,6 +28,8 @@ Rematch = Callable[[Sequence[Camera]], tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class SelfCalibration:
+    """Corrected cameras, and the disparities before and after."""
+
     cameras: list[Camera]
     degree: int  # of the correction
     # All the rest is from frames that took no part in the fit.

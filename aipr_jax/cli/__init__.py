@@ -11,6 +11,7 @@ from aipr_jax.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs one command. Bad input ends in one line and exit status 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not fail a finished run
     start_logging()

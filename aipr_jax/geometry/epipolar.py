@@ -15,6 +15,8 @@ _LONGEST_PIECE = 64  # pixels over which the image of a line of sight is taken a
 
 
 class Pairs(NamedTuple):
+    """Spots of two cameras whose lines of sight nearly meet."""
+
     points: np.ndarray  # (n, 3) on the first spot's line of sight, as near to the second's as it comes
     spots: np.ndarray  # (n, 2) indices
     miss: np.ndarray  # (n,) pixels by which the second spot lies beside the first one's line

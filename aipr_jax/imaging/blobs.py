@@ -28,6 +28,8 @@ _SHARPENING = 0.7, 0.75  # share of a twice as wide blur that is taken away, and
 
 
 class Blobs(NamedTuple):
+    """The particle images of one camera."""
+
     centre: np.ndarray  # (n, 2) column and row
     spread: np.ndarray  # (n, 2, 2) pixels², the covariance of a Gaussian of its shape, smoothing included
     height: np.ndarray  # (n,) of the smoothed image

@@ -24,6 +24,8 @@ _WIDEST = 1.7  # sigma in pixels that the moments and the fit take; wider spots 
 
 
 class Seeding(NamedTuple):
+    """How many and how wide a frame's spots are, and how much they touch."""
+
     spots: SpotStatistics  # in the images' own pixels
     binning: int  # pixels along each side that may be taken as one
     binned: SpotStatistics  # of images binned so, from their moments
@@ -51,6 +53,7 @@ def bin_mask(mask: np.ndarray, binning: int) -> np.ndarray:
 
 
 def bin_levels(levels: Levels, binning: int) -> Levels:
+    """The levels of images in which `binning` × `binning` pixels are averaged."""
     return levels._replace(noise=levels.noise / binning)
 
 

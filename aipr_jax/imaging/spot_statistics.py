@@ -16,6 +16,8 @@ _BRIGHTEST = 4.0  # typical peaks; a few glints must not decide a third moment
 
 
 class SpotStatistics(NamedTuple):
+    """The typical spot of each camera, and how many there are."""
+
     sigma: np.ndarray  # (2, cameras) pixels, along columns and rows
     peak: np.ndarray  # (cameras,) of one typical particle, without its neighbours' light, as a share of `Levels.peak`
     number: np.ndarray  # (cameras,) particles, counted in units of that particle's energy

@@ -48,5 +48,6 @@ def remove_partial_files(folder: Path, names: re.Pattern[str]) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Indented UTF-8, in place only once it is whole."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

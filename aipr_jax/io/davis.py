@@ -25,6 +25,7 @@ def _from_lvpyio(frame: Any) -> np.ndarray:
 
 
 def open_im7(path: Path) -> RecordingFile:
+    """The frames of one DaVis image file."""
     with path.open("rb") as file:  # the libraries can only load a whole file
         _, _, content, _, columns, rows, planes, frames = struct.unpack("<4h4i", file.read(24))
     if path.suffix.lower() == ".vc7" or content in _VECTORS:
@@ -56,6 +57,7 @@ def set_of(path: Path) -> Path:
 
 
 def open_set(path: Path) -> RecordingFile:
+    """The frames of a DaVis set."""
     if (path := set_of(path)).suffix.lower() == ".ims":
         raise InputError(f"{path}: a DaVis stream is read through {path.parent}.set, which is missing")
     if not path.with_suffix("").is_dir():

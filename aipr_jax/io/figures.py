@@ -16,6 +16,7 @@ def check_picture(path: Path) -> None:
 
 
 def save_figure(figure: Figure, path: Path) -> None:
+    """In the format of the path's suffix, and in place only once it is whole."""
     with replacing(path) as partial:
         figure.savefig(partial, dpi=100)
 

@@ -21,6 +21,7 @@ _SYSTEM = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "system volum
 
 
 def is_hidden(path: Path) -> bool:
+    """Whether it is a dot file, or one that Office or the operating system left."""
     return path.name.startswith((".", "~$")) or path.name.lower() in _SYSTEM
 
 

@@ -1,8 +1,6 @@
 """Grey images, read one page at a time. TIFF, PNG, BMP and JPEG are known by content, recordings by suffix."""
 
-import contextlib
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +11,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from aipr_jax.errors import InputError
+from aipr_jax.io.damage import decoding
 from aipr_jax.io.photron import exported_images, exported_rate
 from aipr_jax.io.recordings import is_recording, open_recording
 
@@ -22,6 +21,8 @@ _OTHERS = (b"\x89PNG", b"BM", b"\xff\xd8\xff")
 
 
 class Picture(NamedTuple):
+    """A grey image."""
+
     counts: np.ndarray  # (rows, columns) float32
     bits: int | None  # of the brightest possible count; None where the file leaves it open, as 16-bit files do
 
@@ -41,18 +42,6 @@ class Page:
         return name if self.half is None else f"{name} ({('upper', 'lower')[self.half]} half)"
 
 
-@contextlib.contextmanager
-def _decoding(source: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"{source}: cannot read the image: {error.strerror or error}") from error
-    except Exception as error:  # each decoder has its own ways to fail on damaged bytes
-        raise InputError(f"{source}: the image is truncated or damaged ({error})") from error
-
-
 def _signature(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(4)
@@ -66,7 +55,7 @@ def looks_like_image(path: Path) -> bool:
 
 def frame_rate(path: Path) -> float | None:
     """Stored frames per second of the event, where the file or a Photron header beside it says."""
-    with _decoding(path):
+    with decoding(path, "image"):
         if rate := exported_rate((exported_images(path) or [path])[0]):
             return rate
         recording = open_recording(path) if is_recording(path) else None
@@ -75,7 +64,7 @@ def frame_rate(path: Path) -> float | None:
 
 def list_pages(path: Path | str) -> list[Page]:
     """Every frame of a file; for the header of a Photron export, those of the files that it describes."""
-    with _decoding(path := Path(path)):
+    with decoding(path := Path(path), "image"):
         if images := exported_images(path):
             return [page for image in images for page in list_pages(image)]
         if is_recording(path):
@@ -136,7 +125,7 @@ def unmasked_pixels(page: Page) -> np.ndarray:
 
 
 def _read_stored(page: Page, upright: bool) -> tuple[np.ndarray, int | None]:
-    with _decoding(page):
+    with decoding(page, "image"):
         signature, bits = _signature(page.path), None
         if not signature:
             raise InputError(f"{page}: the file is empty")

@@ -21,6 +21,8 @@ _LAYOUT = Layout(
 
 @dataclass(frozen=True)
 class Markers:
+    """Points of a target, and where one camera saw them."""
+
     points: np.ndarray  # (n, 3) world units
     pixels: np.ndarray  # (n, 2) column, row
 

@@ -67,6 +67,7 @@ def order_frames(paths: Sequence[Path]) -> dict[Path, FrameName]:
 
 
 def in_order(paths: Sequence[Path], names: Sequence[FrameName]) -> dict[Path, FrameName]:
+    """The files by frame number. Two with the same number are an error."""
     ordered = sorted(zip(names, paths, strict=True))
     for (name, path), (other_name, other) in itertools.pairwise(ordered):
         if name == other_name:

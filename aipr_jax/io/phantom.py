@@ -30,6 +30,7 @@ def _rate_and_step(stated: float, times: np.ndarray) -> tuple[float | None, int]
 
 
 def open_cine(path: Path) -> RecordingFile:
+    """The frames of a Phantom .cine file."""
     cine = import_extra("pims.cine", "phantom", path).Cine(str(path))
     setup = cine.setup_fields_dict
     if cine.bitmapinfo_dict["bi_compression"] == _PACKED_10_BITS:

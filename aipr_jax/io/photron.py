@@ -81,6 +81,7 @@ def exported_rate(image: Path) -> float | None:
 
 
 def open_mraw(path: Path) -> RecordingFile:
+    """The frames of a Photron recording, from its data file or its header."""
     described, data = _beside(path, HEADERS), _beside(path, (".mraw",))
     if data is None:
         raise InputError(f"{path}: this is only a header; its data file {path.stem}.mraw is missing")

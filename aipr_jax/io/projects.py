@@ -18,6 +18,8 @@ _BY_HAND = "give --images and --calibrations instead"
 
 
 class Project(NamedTuple):
+    """What another program's folder gives for an experiment file."""
+
     cameras: list[dict[str, Any]]  # `images` and `calibration` are paths
     pairing: str | None
 

@@ -12,6 +12,8 @@ from aipr_jax.errors import InputError
 
 
 class RecordingFile(NamedTuple):
+    """An open file of a camera maker's or a video format, whose frames are read on demand."""
+
     frames: int
     pixels: int  # per frame
     read: Callable[[int], np.ndarray]  # counts, top row first: (rows, columns) or (rows, columns, 3); may be masked
@@ -24,6 +26,7 @@ class RecordingFile(NamedTuple):
 
 
 def import_extra(module: str, extra: str, path: Path, what: str = "this format") -> ModuleType:
+    """An optional module that `path` needs, or an error that names the `extra` to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

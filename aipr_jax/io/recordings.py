@@ -18,10 +18,12 @@ _OPENERS: dict[str, Callable[[Path], RecordingFile]] = {
 
 
 def is_recording(path: Path) -> bool:
+    """Whether its suffix is that of a camera maker's format or a video."""
     return path.suffix.lower() in _OPENERS
 
 
 def open_recording(path: Path) -> RecordingFile:
+    """It stays open for later calls, until the file changes."""
     status = path.stat()
     return _open(path.absolute(), status.st_mtime_ns, status.st_size)
 

@@ -88,6 +88,8 @@ def _pages(named: Mapping[Path, FrameName], pages_used: slice) -> dict[FrameKey,
 
 
 class FrameNumbering(NamedTuple):
+    """What the files' numbers say about the frames' instants."""
+
     ticks: list[int]  # per frame, its instant: its place if none were missing or left out
     in_twos: bool  # whether every number has two frames, as with 1a and 1b, or two pages a file
     by_number: tuple[int, ...] = ()  # per camera, the offset that would match numbers where places were matched

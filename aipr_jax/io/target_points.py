@@ -24,6 +24,8 @@ _MOST_POINTS = 100_000
 
 
 class Target(NamedTuple):
+    """The listed points of a target of any shape, in world units."""
+
     ids: np.ndarray  # (n,) the file's numbers for its points, or else their rows, from 1
     points: np.ndarray  # (n, 3)
 

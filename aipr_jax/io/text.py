@@ -8,6 +8,7 @@ MAX_BYTES = 64 * 2**20
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    """UTF-8 text of up to `limit` bytes."""
     if not path.is_file():
         raise InputError(f"{path}: there is no such file")
     if path.stat().st_size > limit:

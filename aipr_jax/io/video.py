@@ -73,5 +73,6 @@ class _Reader:
 
 
 def open_video(path: Path) -> RecordingFile:
+    """The frames of a video."""
     reader = _Reader(path)
     return RecordingFile(reader.frames, reader.pixels, reader.read, reader.bits)  # its rate is only that of playback

@@ -24,6 +24,7 @@ def _digest(arrays: dict[str, np.ndarray], description: str) -> str:
 
 
 def write_weights(path: Path, arrays: dict[str, np.ndarray], description: dict[str, Any]) -> None:
+    """With a `description` of JSON values, the format's version and a checksum."""
     text = json.dumps({"format_version": FORMAT_VERSION, **description})
     with replacing(path) as partial:
         partial.write_bytes(save(arrays, {"aipr_jax": text, "sha256": _digest(arrays, text)}))
@@ -41,6 +42,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]
 
 
 def read_weights(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and description that `write_weights` stored, if their checksum holds."""
     arrays, metadata = read_safetensors(path)
     if "aipr_jax" not in metadata:
         raise InputError(f"{path}: this is not a model from `aipr train` or `aipr spray train`")

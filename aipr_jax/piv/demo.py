@@ -25,6 +25,8 @@ _METHODS: tuple[Method, ...] = ("mlos", "sf-mart", "aipr", "aipr-loop", "fit")
 
 @dataclass(frozen=True)
 class DemoScore:
+    """One method's result on the demo's scene: Q, and the shares found and of ghosts."""
+
     method: str
     quality: float
     found: float

@@ -31,6 +31,8 @@ _WITNESSES = 2000  # pixels that tell how bright the fixed light is in a frame
 
 
 class FixedLight(NamedTuple):
+    """Reflections, glare and hot pixels, as an image to subtract."""
+
     image: Array  # (cameras, rows, columns) counts above the smooth background
     witnesses: tuple[np.ndarray, ...]  # per camera, flat indices of bright pixels of it
 

@@ -32,6 +32,8 @@ _AROUND = 0.3  # of the volume's longest side: how far outside it a particle at 
 
 @dataclass(frozen=True)
 class Survey:
+    """What is measured once for a recording, and shared by all its frames."""
+
     coverage: dict[str, float]  # the shares of the volume that two, and all, cameras see
     cleaner: Cleaner
     typical: tuple[int, ...]  # places among the surveyed frames of some that show particles; the first was measured

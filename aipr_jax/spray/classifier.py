@@ -29,6 +29,8 @@ class Places(NamedTuple):
 
 
 class Head(NamedTuple):
+    """The linear classifier on a network's features, and what tells an unfamiliar image."""
+
     places: Places | None  # None for the paper's plain average over the image
     mean: Any  # (features,) of the training images
     scale: Any  # (features,)
@@ -40,6 +42,8 @@ class Head(NamedTuple):
 
 @dataclass(frozen=True)
 class Classifier:
+    """A trained spray classifier with its preprocessing, from `train_classifier` or `load_classifier`."""
+
     classes: tuple[str, ...]
     network: ResNet
     variables: Variables  # of the layers that it uses
@@ -63,6 +67,8 @@ class Classifier:
 
 
 class Prediction(NamedTuple):
+    """The result of `classify` on n images."""
+
     probabilities: Any  # (n, classes)
     unfamiliar: Any  # (n,) whether an image is unlike the training images
     novelty: Any  # (n,) how unlike: above 1 is unfamiliar
@@ -76,6 +82,7 @@ def feature_maps(network: ResNet, variables: Variables, images: Array) -> Array:
 
 
 def departures(maps: Array, places: Places) -> Array:
+    """(..., rows, columns, channels) feature maps, in standard deviations from what is usual at each place."""
     return (maps.astype(jnp.float32) - places.mean) / places.scale
 
 
@@ -114,10 +121,12 @@ def distances_to(known: Any, standardised: Any) -> Any:
 
 
 def head_logits(head: Head, features: Array) -> Array:
+    """(n, classes) from (n, features)."""
     return jnp.dot((features - head.mean) / head.scale, head.kernel, precision="highest") + head.bias
 
 
 def judge_maps(head: Head, maps: Array) -> Prediction:
+    """From (n, rows, columns, channels) feature maps."""
     features = pool(maps, head.places)
     novelty = distances_to(head.known, (features - head.mean) / head.scale).min(1) / head.far
     return Prediction(jax.nn.softmax(head_logits(head, features)), novelty > 1, novelty)
@@ -155,6 +164,7 @@ def in_batches(function: Callable[[np.ndarray], Any], items: Iterable[np.ndarray
 
 
 def stream_maps(network: ResNet, variables: Variables, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each image's (rows, columns, channels) feature maps, worked out in batches."""
     return in_batches(functools.partial(_feature_maps, network, for_inference(network, variables)), images)
 
 

@@ -24,6 +24,8 @@ _NAMES = {
 
 
 class Entry(NamedTuple):
+    """One row of a label file."""
+
     path: Path
     label: str
     group: str = ""  # the recording that it is from

@@ -16,6 +16,7 @@ _VERSION = 2  # 1 has no crop, correction or known examples
 
 
 def save_classifier(model: Classifier, path: Path) -> None:
+    """One safetensors file, which `load_classifier` reads."""
     head = model.head._asdict() | {"places": model.head.places._asdict() if model.head.places else {}}
     arrays = flatten_dict(
         {"variables": model.variables, "head": head, "seen": model.seen, "correction": model.correction._asdict()},

@@ -21,6 +21,7 @@ _PANEL_INCHES, _TITLE_LETTERS = 3.6, 40
 
 
 def draw_confusion(path: Path, scores: "Scores") -> None:
+    """The confusion matrix, coloured by its share of each true class."""
     counts, names = scores.confusion, [literal(name) for name in scores.classes]
     side = min(4 + 0.5 * len(names), 24)
     figure = Figure(figsize=(side + 1, side), layout="constrained")
@@ -37,6 +38,7 @@ def draw_confusion(path: Path, scores: "Scores") -> None:
 
 
 def draw_timeline(path: Path, timeline: Timeline) -> None:
+    """A recording's class probabilities over time, with the doubtful frames marked."""
     figure = Figure(figsize=(11, 5.2), layout="constrained")
     (axes, below), (step, label) = figure.subplots(2, sharex=True, height_ratios=(3, 1)), time_step(timeline.recording)
     time, doubtful = np.arange(len(timeline.flags)) * step, np.array(timeline.flags) != ""

@@ -25,6 +25,8 @@ _MANY_FRAMES = 8  # of which some should be bright
 
 @dataclass(frozen=True)
 class Predictions:
+    """The result of `predict_frames`, with a row for each frame."""
+
     classes: tuple[str, ...]
     pages: list[Page]
     probabilities: np.ndarray  # (n, classes); NaN for an unreadable frame

@@ -105,6 +105,7 @@ class Doubt(NamedTuple):
 
 
 def doubt_of(flags: Sequence[str]) -> Doubt:
+    """The share of the frames that are flagged, and the commonest flag if they are many."""
     counts = collections.Counter(filter(None, flags))
     share = counts.total() / len(flags)
     return Doubt(round(share, 3), counts.most_common(1)[0][0] if share >= _MANY else "")

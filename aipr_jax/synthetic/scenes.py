@@ -45,12 +45,17 @@ class Conditions:
 LAB = Conditions(noise=0.1, dimmest=0.3, size_spread=0.15, glint=0.15, optics_spread=0.15, background=100.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Scene:
+    """One synthetic frame with its truth."""
+
     cameras: Sequence[Camera]
     grid: Grid
     particles: Particles  # those outside the grid too
     images: np.ndarray  # (cameras, rows, columns) uint16 counts
+
+    def __repr__(self) -> str:
+        return f"Scene({self.particles}, images of shape {self.images.shape}, {self.grid})"
 
 
 def seed_particles(
@@ -144,7 +149,15 @@ def make_scene(
     conditions: Conditions,
     seed: int | Sequence[int] = 0,
 ) -> Scene:
-    """One random frame."""
+    """One random frame, with images of (rows, columns).
+
+    >>> import aipr_jax as ap
+    >>> grid = ap.Grid.centred((20, 30, 40))
+    >>> cameras, image_shape = ap.make_rig(grid)
+    >>> scene = make_scene(cameras, grid, image_shape, Conditions(ppp=0.05, noise=0.1))
+    >>> scene.particles, scene.images.shape
+    (Particles(41), (4, 64, 64))
+    """
     rng = np.random.default_rng(seed)
     particles = seed_particles(cameras, grid, conditions, rng)
     return Scene(cameras, grid, particles, photograph(particles, cameras, image_shape, conditions, rng))

@@ -14,6 +14,8 @@ _PRIOR_MATCHES = 5.0  # the weight of those first values
 
 
 class Meeting(NamedTuple):
+    """The least-squares intersection of each set's lines of sight."""
+
     point: np.ndarray  # (n, 3)
     covariance: np.ndarray  # (n, 3, 3)
     miss: np.ndarray  # (n, cameras, 2) blobs minus the point's projections, in pixels; 0 without a blob
@@ -75,5 +77,6 @@ def error_sums(candidates: Candidates, meeting: Meeting, terms: np.ndarray, chan
 
 
 def improve_errors(coefficients: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """The coefficients of the centres' variance, rescaled to the misses found and drawn towards `FIRST_ERRORS`."""
     found, expected = sums * coefficients
     return (coefficients * found + _PRIOR_MATCHES * FIRST_ERRORS * 0.1) / (expected + _PRIOR_MATCHES * 0.1)

@@ -20,6 +20,8 @@ _LEAST_VARIANCE = 0.03
 
 
 class Likeness(NamedTuple):
+    """A normal distribution of one particle's traits in all cameras."""
+
     trend: np.ndarray  # (terms, cameras × TRAITS) the mean traits, as coefficients of the place's terms
     covariance: np.ndarray  # (cameras × TRAITS,) × 2 about that
 
@@ -39,6 +41,7 @@ def _log_density(values: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 
 
 def first_likeness(cameras: int, terms: int) -> Likeness:
+    """Before anything is learned: alike in all cameras and places."""
     shared = np.kron(np.ones((cameras, cameras)) - np.eye(cameras), np.diag(_FIRST_CORRELATION))
     return Likeness(np.zeros((terms, cameras * TRAITS)), np.eye(cameras * TRAITS) + shared)
 

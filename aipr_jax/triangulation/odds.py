@@ -48,12 +48,15 @@ class Odds(NamedTuple):
 
 
 class Evidence(NamedTuple):
+    """What speaks for each set of blobs being a particle."""
+
     log_ratio: np.ndarray  # (n,)
     terms: np.ndarray  # (n, k)
     place: np.ndarray  # (n, _PLACE_TERMS)
 
 
 def first_odds(cameras: int) -> Odds:
+    """Before anything is learned."""
     return Odds(FIRST_ERRORS, first_likeness(cameras, _PLACE_TERMS), 0.0, np.zeros((cameras, 2)))
 
 

@@ -17,11 +17,14 @@ _DISC = np.array([(x, y) for x in range(-6, 7) for y in range(7) if (y, x) > (0,
 
 
 class Corners(NamedTuple):
+    """The corners of a board that were found in one photograph."""
+
     places: np.ndarray  # (n, 2) on the board, in squares: x to the right and y downwards, seen from the front
     pixels: np.ndarray  # (n, 2) column, row
 
 
 def opencv() -> Any:
+    """The module `cv2`, or an error that says how to install it."""
     try:
         import cv2
     except ImportError as error:

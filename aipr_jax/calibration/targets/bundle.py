@@ -42,6 +42,8 @@ class Sightings(NamedTuple):
 
 
 class Bundle(NamedTuple):
+    """A hand-held board's corners in all its poses, as markers for each camera."""
+
     points: list[np.ndarray]  # per camera, (n, 3) corners in squares, on the axes of the first pose's board
     pixels: list[np.ndarray]  # and their (n, 2) pixels
     poses: list[np.ndarray]  # and the (n,) numbers of their poses

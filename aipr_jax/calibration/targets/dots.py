@@ -26,7 +26,9 @@ _EDGE_REACH = 0.35  # radii to either side of it
 _SHADED = 0.15  # of its usual steepness, which it keeps in a shadow
 
 
-class Dots(NamedTuple):
+class DotCandidates(NamedTuple):
+    """Places in a photograph that may be dots of one size and polarity."""
+
     sign: int  # 1 for bright, −1 for dark
     sigma: float  # pixels, of the filter that they answer
     pixels: np.ndarray  # (n, 2) column, row; the strongest first
@@ -44,7 +46,7 @@ class Outlines(NamedTuple):
     )  # (n, 2) complex: Σ zᵏ / Σ |z|ᵏ over the dot, k = 3 and 4; a triangle's and a square's corners
 
 
-def find_dots(image: np.ndarray) -> Iterator[Dots]:
+def find_dot_candidates(image: np.ndarray) -> Iterator[DotCandidates]:
     """Of each polarity and size. A blob's strength is its lesser curvature, so that edges and scratches have none."""
     step, image = 1, image - image.mean()
     while min(image.shape) >= 32:
@@ -61,7 +63,7 @@ def find_dots(image: np.ndarray) -> Iterator[Dots]:
                     keep = strength > _FAINTEST * strength[FEWEST - 1]
                     keep[KDTree(peaks).query_pairs(3, output_type="ndarray")[:, 1]] = False  # a flat top
                     peaks = peaks[keep] + _tops(np.pad(response, 1, "edge"), peaks[keep] + 1)
-                    yield Dots(sign, sigma * step, (peaks[:, ::-1] + 0.5) * step - 0.5, strength[keep])
+                    yield DotCandidates(sign, sigma * step, (peaks[:, ::-1] + 0.5) * step - 0.5, strength[keep])
         rows, columns = (side // 2 for side in image.shape)
         image, step = image[: 2 * rows, : 2 * columns].reshape(rows, 2, columns, 2).mean((1, 3)), 2 * step
 
@@ -72,7 +74,7 @@ def _tops(response: np.ndarray, peaks: np.ndarray) -> np.ndarray:
     return (after - before) / np.maximum(2 * (2 * at - before - after), 1e-20)
 
 
-def outlines(image: np.ndarray, blobs: Dots, near: np.ndarray, cell: np.ndarray) -> Outlines:
+def outlines(image: np.ndarray, blobs: DotCandidates, near: np.ndarray, cell: np.ndarray) -> Outlines:
     """Of the dots at (n, 2) pixels `near`, which are like those `blobs`, though some may be larger.
 
     The rows of the (2, 2) `cell` are the pixel steps to neighbouring dots, along which harmonics are measured.

@@ -19,6 +19,8 @@ _CELL = np.stack(np.meshgrid(*[np.linspace(-0.5, 0.5, 35)] * 2), -1)
 
 
 class Dots(NamedTuple):
+    """The dots of a flat target, numbered along its rows and columns."""
+
     pixels: np.ndarray  # (n, 2) column, row
     indices: np.ndarray  # (n, 2) steps to the right and downwards, from an arbitrary dot
     marked: np.ndarray | None  # (2,) the indices of the one dot that is larger, framed or missing

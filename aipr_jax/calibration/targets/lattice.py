@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 from scipy.spatial import KDTree
 
-from aipr_jax.calibration.targets.dots import FEWEST, Dots, find_dots
+from aipr_jax.calibration.targets.dots import FEWEST, DotCandidates, find_dot_candidates
 from aipr_jax.errors import InputError
 
 _TOLERANCE = 0.15  # of the spacing, between a dot and where its neighbours put it
@@ -13,9 +13,9 @@ _TOLERANCE = 0.15  # of the spacing, between a dot and where its neighbours put 
 Lattice = dict[tuple[int, int], int]  # from steps along its two directions to a blob's index
 
 
-def find_lattice(image: np.ndarray) -> tuple[Dots, Lattice]:
+def find_lattice(image: np.ndarray) -> tuple[DotCandidates, Lattice]:
     """The largest and plainest one in a (rows, columns) image, and the blobs among which it is."""
-    best, found, kinds = 0.0, None, sorted(find_dots(image), key=lambda own: -own.strength[:50].sum())
+    best, found, kinds = 0.0, None, sorted(find_dot_candidates(image), key=lambda own: -own.strength[:50].sum())
     for blobs in kinds:
         if blobs.strength.sum() > best and len(lattice := _largest_lattice(blobs.pixels)) >= FEWEST:
             score = len(lattice) * np.median(blobs.strength[list(lattice.values())])
@@ -25,7 +25,7 @@ def find_lattice(image: np.ndarray) -> tuple[Dots, Lattice]:
         raise InputError(f"found no regular grid of {FEWEST} dots or more")
     dots = found[0].pixels[list(found[1].values())]
 
-    def answer(blobs: Dots) -> float:
+    def answer(blobs: DotCandidates) -> float:
         distance, nearest = KDTree(blobs.pixels).query(dots)
         return float(np.median(blobs.strength[nearest] * (distance < 2 * blobs.sigma))) * (blobs.sign == sign)
 

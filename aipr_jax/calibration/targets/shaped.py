@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from aipr_jax.calibration.physical_fit import adjust, affine_view, first_optics, some_of
 from aipr_jax.calibration.polynomial import polynomial_fits
-from aipr_jax.calibration.targets.dots import Dots, find_dots, outlines
+from aipr_jax.calibration.targets.dots import DotCandidates, find_dot_candidates, outlines
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.camera import monomials
 
@@ -54,7 +54,7 @@ def _in_view(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.asarray(((pixels >= 0) & (pixels <= np.array(shape[::-1]) - 1)).all(1))
 
 
-def _thinned(blobs: Dots, spacing: float, most: int) -> Dots:
+def _thinned(blobs: DotCandidates, spacing: float, most: int) -> DotCandidates:
     """The strongest, each alone in its neighbourhood, so that a patch of glare counts for little."""
     keep = np.arange(len(blobs.pixels)) < 10 * most
     keep[KDTree(blobs.pixels[keep]).query_pairs(0.35 * spacing, output_type="ndarray")[:, 1]] = False
@@ -117,12 +117,12 @@ def find_points(
         * np.linalg.norm(seen.std(0))
     )
 
-    def labellings(blobs: Dots, moves: int) -> list[_Labelling]:
+    def labellings(blobs: DotCandidates, moves: int) -> list[_Labelling]:
         placed = _placings(views[0], seen[some_of(len(seen), 100)], blobs.pixels, _CAPTURE * spacing)
         starts = [*views, *(start for _, start in zip(range(0 if anchored else moves), placed, strict=False))]
         return [_settled(start, terms, KDTree(blobs.pixels), spacing) for start in starts]
 
-    kinds = [_thinned(b, spacing, 3 * len(seen) + 300) for b in find_dots(image) if b.sigma < spacing / 3]
+    kinds = [_thinned(b, spacing, 3 * len(seen) + 300) for b in find_dot_candidates(image) if b.sigma < spacing / 3]
     tried = [(max(labellings(blobs, 3), key=lambda own: own.score), blobs) for blobs in kinds]
     if (most := max((own.score for own, _ in tried), default=0)) < _FEWEST / 2:
         raise InputError("found none of the target's dots: is this its photograph?")

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from aipr_jax.calibration.physical_fit import adjust, affine_view, first_optics
-from aipr_jax.calibration.targets.dots import FEWEST, Dots, Outlines, outlines
+from aipr_jax.calibration.targets.dots import FEWEST, DotCandidates, Outlines, outlines
 from aipr_jax.calibration.targets.lattice import Lattice, find_lattice, grow, lattice_steps
 from aipr_jax.errors import InputError
 
@@ -45,7 +45,7 @@ def _shortest(cell: np.ndarray) -> np.ndarray:
     return _shortest(np.array([short, long - turns * short])) if turns else np.array([short, long])
 
 
-def _two_grids(blobs: Dots, members: list[int], cell: np.ndarray) -> list[Lattice]:
+def _two_grids(blobs: DotCandidates, members: list[int], cell: np.ndarray) -> list[Lattice]:
     """Two grids with that cell, grown from amid the `members`: the second within the first's cells."""
     strong = np.flatnonzero(blobs.strength > 0.3 * np.median(blobs.strength[members]))
     seeds = blobs.pixels[members][
@@ -63,7 +63,7 @@ def _two_grids(blobs: Dots, members: list[int], cell: np.ndarray) -> list[Lattic
     return grids
 
 
-def _levels(blobs: Dots, lattice: Lattice) -> list[Lattice]:
+def _levels(blobs: DotCandidates, lattice: Lattice) -> list[Lattice]:
     """The lattice is one level; or both, which pass for one grid when seen from near the front."""
     members = list(lattice.values())
     cell = lattice_steps(blobs.pixels[members], np.array(list(lattice)))

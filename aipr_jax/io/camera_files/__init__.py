@@ -1,25 +1,14 @@
 """Camera files, ours and other programs', each read as a function from world points to pixels."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from aipr_jax.errors import InputError
 from aipr_jax.io.camera_files import davis, dlt, myptv, opencv, openlpt, openptv, own
 from aipr_jax.io.camera_files.parts import CameraFile
+from aipr_jax.io.damage import decoding
 from aipr_jax.io.markers import Markers
 from aipr_jax.io.text import read_text
-
-
-@contextlib.contextmanager
-def _parsing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, IndexError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise InputError(f"{path}: the camera file is incomplete or damaged: {error}") from error
 
 
 def read_camera_file(
@@ -49,7 +38,7 @@ def read_camera_file(
         raise InputError(f"{path}: `parameters`, `addpar` and `old_scx` go only with an OpenPTV .ori file")
     if suffix == ".h5":
         raise InputError(f"{path}: FluidImage's calibrations are not read; run `aipr calibrate` on the target images")
-    with _parsing(path):
+    with decoding(path, "camera file"):
         text = "" if suffix in (".ori", ".npz") else read_text(path)
         if matrices := dlt.matrices_in(text):
             return dlt.read(path, matrices, camera_number, dlt_origin, image_shape)
@@ -80,14 +69,14 @@ def read_camera_file(
 
 def read_mark_table(path: Path, camera_number: int | None) -> Markers | None:
     """A camera's marks in DaVis's MarkPositionTable.xml, in millimetres. None if the file is something else."""
-    with _parsing(path):
+    with decoding(path, "camera file"):
         is_table = path.suffix.lower() == ".xml" and (root := opencv.load_xml(path)).tag == "MarkTable"
         return davis.read_marks(path, root, camera_number) if is_table else None
 
 
 def camera_numbers(path: Path) -> list[int]:
     """Of a file that numbers its cameras, as DaVis's and DLT coefficients do. Empty for any other."""
-    with _parsing(path):
+    with decoding(path, "camera file"):
         if path.suffix.lower() == ".xml":
             return list(davis.cameras_in(opencv.load_xml(path)))
         return [] if path.suffix.lower() in (".npz", ".h5") else list(dlt.matrices_in(read_text(path)))

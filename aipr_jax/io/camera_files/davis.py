@@ -117,6 +117,7 @@ def _check_marks(path: Path, number: int, project: Projection, stated: float) ->
 
 
 def read(path: Path, root: Element, number: int | None) -> CameraFile:
+    """One camera of DaVis's Calibration.xml, by its `number` if there are several."""
     mapper = chosen_camera(path, cameras_in(root), number)
     kind = mapper.get("Type", "")
     if kind not in ("PinholeOpenCV", "Polynomial3rdOrder"):

@@ -35,6 +35,7 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:opencv", lambda loader, _, node
 
 
 def load_yaml(text: str) -> Any:
+    """With OpenCV's header and matrix tags."""
     try:
         return yaml.load(re.sub(r"^%YAML.*", "", text), _Loader)  # OpenCV's %YAML:1.0 is not YAML
     except yaml.YAMLError as error:
@@ -77,6 +78,7 @@ def _plain(name: object) -> str:
 
 
 def load_xml(path: Path) -> ElementTree.Element:
+    """The root element."""
     try:
         return ElementTree.fromstring(read_text(path).lstrip())
     except ElementTree.ParseError as error:
@@ -95,6 +97,7 @@ def _entries(path: Path) -> dict[str, Any]:
 
 
 def read(path: Path) -> CameraFile:
+    """A camera matrix, distortion and pose, under the names that OpenCV's users give them."""
     entries = _entries(path)
     keys = {_plain(key): key for key in entries}
 

@@ -9,6 +9,7 @@ from aipr_jax.io.camera_files.parts import CameraFile, numbers, polynomial, refr
 
 
 def read(text: str) -> CameraFile:
+    """The text of an OpenLPT camera file."""
     kept = (line.strip().rstrip(", \t") for line in text.splitlines() if not line.lstrip().startswith("#"))
     lines = (re.split(r"\s*,\s*|\s+", line) for line in kept if line)
     kind = next(lines)[0].lower()

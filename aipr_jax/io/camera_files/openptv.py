@@ -42,6 +42,7 @@ def _read_numbers(path: Path, count: int) -> np.ndarray:
 
 
 def read(path: Path, parameters: Path | None, addpar: Path | None, old_scx: bool | None) -> CameraFile:
+    """An .ori file. Its ptv.par and .addpar are looked for if they are not given."""
     centre, angles, _, (xh, yh, focal), window = np.split(_read_numbers(path, 21), [3, 6, 15, 18])
     parameters = parameters or _find_parameters(path)
     width, height, pitch_x, pitch_y, field, n1, n2, n3, wall = _read_numbers(parameters, len(_KEYS))

@@ -48,6 +48,7 @@ def write_camera(
 
 
 def read(path: Path, text: str) -> CameraFile:
+    """The JSON that `aipr calibrate` and `aipr selfcal` write."""
     content = load_json(text)
     check_version(content["format_version"], FORMAT_VERSION, path)
     centre, scale, denominator = (numbers(content[name], 3) for name in ("centre", "scale", "denominator"))

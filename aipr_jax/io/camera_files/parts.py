@@ -16,6 +16,8 @@ Projection = Callable[[np.ndarray], np.ndarray]  # (n, 3) world points to (n, 2)
 
 @dataclass(frozen=True)
 class CameraFile:
+    """Any program's calibration of one camera, as a function from world points to pixels."""
+
     kind: str
     project: Projection
     image_shape: tuple[int, int] | None = None  # rows, columns
@@ -25,6 +27,7 @@ class CameraFile:
 
 
 def numbers(words: Iterable[object], count: int | None = None) -> np.ndarray:
+    """The words as finite floats, of which there must be `count` if that is given."""
     values = np.array([float(word) for word in words])  # type: ignore[arg-type]
     if count is not None and len(values) != count:
         raise ValueError(f"expected {count} numbers, and found {len(values)}")

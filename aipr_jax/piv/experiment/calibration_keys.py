@@ -10,6 +10,8 @@ from aipr_jax.piv.experiment.tables import PathText, Table
 
 
 class CalibrationKeys(Table):
+    """A calibration file, and what some formats need beside it."""
+
     calibration: PathText
     camera_number: PositiveInt | None = None
     columns: str | None = None

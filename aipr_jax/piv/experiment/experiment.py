@@ -31,12 +31,16 @@ _SAMPLE_PIXELS = 2**26  # of all cameras and frames, which decides between those
 
 
 class Sample(NamedTuple):
+    """Frames that are spread over a recording, for a survey."""
+
     places: list[int]  # in the sequence
     frames: list[np.ndarray]  # as `read_frame` gives them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Experiment:
+    """A recording with its cameras, grid and masks, from `load_experiment`. Frames are read on demand."""
+
     path: Path
     file: ExperimentFile
     fits: tuple[MarkerFit, ...]
@@ -46,6 +50,9 @@ class Experiment:
     valid: np.ndarray  # (cameras, rows, columns): false on masked pixels, and on the padding of smaller images
     timeline: FrameNumbering
     solids: tuple[Solid, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Experiment({str(self.path)!r}, {len(self.fits)} cameras, {len(self.frames)} frames, {self.grid})"
 
     @property
     def cameras(self) -> list[Camera]:

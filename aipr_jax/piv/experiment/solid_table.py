@@ -23,6 +23,8 @@ _FURTHEST = 3  # longest sides of the volume, within which a solid can matter
 
 
 class SolidTable(Table):
+    """A box, a cylinder or an STL mesh, in world units."""
+
     shape: Annotated[Literal["box", "cylinder", "stl"], BeforeValidator(lambda name: str(name).strip().lower())]
     x: Range | None = None
     y: Range | None = None

@@ -40,6 +40,8 @@ class SpotReader:
 
 
 def spot_reader(experiment: Experiment, cleaner: Cleaner, seeding: Seeding) -> SpotReader:
+    """A function from a frame's index to its spots, or to None if it cannot be read."""
+
     def read(index: int) -> Spots | None:
         try:
             frame = cleaner(experiment.read_frame(index))

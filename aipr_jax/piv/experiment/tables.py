@@ -8,6 +8,7 @@ BACKSLASH_HINT = "write paths with / in place of \\"
 
 
 def rising(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Validates pairs of lower and upper bounds."""
     if any(low >= high for low, high in zip(values[::2], values[1::2], strict=True)):
         raise ValueError("each range must go from lower to higher")
     return values
@@ -24,4 +25,6 @@ PathText = Annotated[str, Field(min_length=1), AfterValidator(_portable)]
 
 
 class Table(BaseModel):
+    """Unknown keys and values that are not finite are refused."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)

@@ -21,6 +21,7 @@ _ON_SPOTS = 0.7  # share of particles that outshine their ring; by chance, under
 
 
 def digest(*parts: bytes | np.ndarray) -> str:
+    """Sixteen hexadecimal digits of the parts' SHA-256."""
     hashed = hashlib.sha256()
     for part in parts:
         hashed.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else part)

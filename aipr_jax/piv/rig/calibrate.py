@@ -37,6 +37,8 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Calibration:
+    """One camera, as `calibrate` fitted and saved it."""
+
     path: Path  # the camera file
     fit: MarkerFit
     markers: Markers

@@ -17,6 +17,8 @@ _EVIDENCE = 12.0  # fall of −2 log likelihood: 3.5 standard deviations
 
 
 class FittedCamera(NamedTuple):
+    """A camera with the markers that it was fitted to."""
+
     source: str
     fit: MarkerFit
     markers: Markers  # without outliers
@@ -31,6 +33,7 @@ def left_handed(cameras: Sequence[FittedCamera]) -> tuple[list[int], list[int]]:
 
 
 def crooked_planes(cameras: Sequence[FittedCamera]) -> Iterator[str]:
+    """A message for each camera whose planes of markers lie beside one another."""
     for own in cameras:
         offsets = plane_offsets(own.fit, own.markers.points, own.markers.pixels)
         if max(offsets.values(), default=0) > _BESIDE:
@@ -42,6 +45,7 @@ def crooked_planes(cameras: Sequence[FittedCamera]) -> Iterator[str]:
 
 
 def mislabelled(cameras: Sequence[FittedCamera]) -> Iterator[str]:
+    """A message for each camera whose markers no real lens could have seen so."""
     for own in cameras:
         if not suits_a_lens(own.fit, own.markers.points, own.markers.pixels, own.image_shape):
             yield f"{own.source}: no lens would see the points where they were found; check --points, and any picks"

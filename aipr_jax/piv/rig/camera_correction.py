@@ -32,6 +32,8 @@ _SURE = 0.2  # chance of being a ghost, up to which a particle is used
 
 
 class CameraCorrection(NamedTuple):
+    """A self-calibration, with the frames that it was fitted to and judged on."""
+
     result: SelfCalibration
     fitted: list[int]  # frames
     judged: list[int]

@@ -7,7 +7,7 @@ from scipy.optimize import least_squares
 
 from aipr_jax.calibration.approximation import approximate
 from aipr_jax.calibration.markers import surroundings
-from aipr_jax.calibration.particle_region import Whereabouts, locate_particles
+from aipr_jax.calibration.particle_region import ParticleRegion, locate_particles
 from aipr_jax.errors import InputError
 from aipr_jax.geometry.epipolar import Spots
 from aipr_jax.geometry.grid import box_lattice
@@ -63,7 +63,7 @@ def brightest_spots(frames: Sequence[Sequence[np.ndarray]]) -> list[Spots]:
     return [[own[np.argsort(-own[:, 2]), :2].astype(float) for own in frame] for frame in tops if min(map(len, frame))]
 
 
-def particle_volume(cameras: Sequence[CameraFile], shapes: Shapes, frames: Sequence[Spots]) -> Whereabouts | None:
+def particle_volume(cameras: Sequence[CameraFile], shapes: Shapes, frames: Sequence[Spots]) -> ParticleRegion | None:
     """Where the particles are, if the cameras plainly see the same ones."""
     box = calibrated = calibrated_box(cameras)
     if box is not None:

@@ -23,6 +23,8 @@ _MOST_OF_A_RANGE = 200  # frames; successive ones look alike
 
 @dataclass(frozen=True)
 class Dataset:
+    """Labelled spray images, resized and in memory, from `load_dataset`."""
+
     images: np.ndarray  # (n, size, size) float32, from 0 to 1
     labels: np.ndarray  # (n,) indices into `classes`
     classes: tuple[str, ...]

@@ -116,6 +116,7 @@ def read_correction(
 
 
 def white(bits: int) -> float:
+    """The brightest count of so many bits."""
     if not 1 <= bits <= 32:
         raise InputError(f"--bits must be from 1 to 32, not {bits}")
     return 2.0**bits - 1

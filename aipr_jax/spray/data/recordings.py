@@ -112,6 +112,7 @@ def _sequences(paths: Sequence[Path]) -> Iterator[dict[Path, FrameName]]:
 
 
 def shared_start(names: Sequence[str]) -> str:
+    """The text that all the names begin with."""
     return os.path.commonprefix(names)  # noqa: RUF071
 
 

@@ -17,6 +17,8 @@ _RUNS = 10  # that a class of unknown recordings is cut into
 
 
 class SplitGroups(NamedTuple):
+    """The groups of images that a split into training and validation must not part."""
+
     number: np.ndarray  # (n,) images with the same number stay together
     are_recordings: bool
     doubts: list[str]

@@ -42,6 +42,7 @@ def binned(image: np.ndarray, factor: int) -> np.ndarray:
 
 
 def grown(mask: np.ndarray, reach: float) -> np.ndarray:
+    """A mask, widened by `reach` pixels along rows and columns."""
     return ndimage.maximum_filter(mask, 2 * round(reach) + 1)
 
 
@@ -60,6 +61,8 @@ def relative_light(frame: np.ndarray, background: np.ndarray) -> float:
 
 
 class Signal(NamedTuple):
+    """A frame's difference from its background, and the standard deviation of its noise."""
+
     values: np.ndarray  # (rows, columns): 0 without spray, and positive in it
     noise: float
 
@@ -145,6 +148,8 @@ def _body(values: np.ndarray, edge: float, core: float, region: np.ndarray | Non
 
 
 class Outline(NamedTuple):
+    """The edge of a spray, and the pixels within it."""
+
     polygons: list[np.ndarray]  # each (n, 2) as (column, row), closed; none without spray
     inside: np.ndarray  # (rows, columns)
 

@@ -44,6 +44,8 @@ class Hints:
 
 
 class FoundSpray(NamedTuple):
+    """A spray's outline, with the background that it was found against."""
+
     background: Background
     contrast: float
     noise: float

@@ -12,6 +12,7 @@ from aipr_jax.spray.plots import frame_axes, grid_size, time_step
 
 
 def draw_outlines(path: Path, panels: Sequence[Panel], series: SprayMeasurements | None, unit: str) -> None:
+    """A sheet of frames with their outlines, under the curves of a `series` if there is one."""
     width, height = grid_size([panel.image.shape for panel in panels])
     figure = Figure(figsize=(max(width, 10) if series else width, height + 2.8 * bool(series)), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=(2.8, height), squeeze=False).flat if series else (None, figure)

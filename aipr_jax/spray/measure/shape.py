@@ -12,6 +12,8 @@ _TRIED_DIRECTIONS = 72
 
 
 class Axis(NamedTuple):
+    """The nozzle's column and row, and the way that the spray points."""
+
     nozzle: np.ndarray  # (2,)
     direction: float  # radians, from the image's right towards its bottom
 
@@ -91,6 +93,7 @@ def wedge_misfit(polygons: Sequence[np.ndarray], direction: float) -> float:
 
 
 def opening_direction(polygons: Sequence[np.ndarray]) -> float:
+    """Radians, as in `Axis`: the direction in which the outline is most like an opening wedge."""
     tried = np.linspace(0, 2 * np.pi, _TRIED_DIRECTIONS, endpoint=False)
     return float(min(tried, key=lambda direction: wedge_misfit(polygons, direction)))
 

@@ -25,6 +25,8 @@ _GROWN = 0.5  # the most that an early spray's area is of the largest's, for the
 
 
 class SpraySurvey(NamedTuple):
+    """What is measured once for a spray recording, and shared by all its frames."""
+
     background: Background
     contrast: float
     axis: Axis

@@ -23,6 +23,8 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
+    """A classifier's scores on labelled images."""
+
     classes: tuple[str, ...]
     confusion: np.ndarray  # (true, predicted) counts
     accuracy: Share

@@ -31,6 +31,8 @@ _DETECTORS, _DROPOUT = 64, 0.3
 
 
 class Detectors(NamedTuple):
+    """Learned local patterns, and the layer that classifies by them."""
+
     patterns: np.ndarray  # (channels, detectors) of all the heads
     layer: Layer  # the heads' mean, on their responses
     logits: np.ndarray  # (n, classes), each image's from the head that left it out

@@ -27,6 +27,7 @@ def first_stages(network: ResNet, variables: Variables) -> Variables:
 
 
 def cache_maps(job: Job) -> list[np.ndarray]:
+    """The frozen network's feature maps of every training image."""
     maps, images = [], map(job.correction.apply, job.data.images)
     for one in stream_maps(job.network, first_stages(job.network, job.pretrained), images):
         maps.append(one)

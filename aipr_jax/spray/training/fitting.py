@@ -33,11 +33,15 @@ _FAMILIAR = 0.98  # of the held-out examples have a novelty below 1
 
 
 class Layer(NamedTuple):
+    """A linear classifier."""
+
     kernel: np.ndarray  # (features, classes)
     bias: np.ndarray
 
 
 class FittedWeights(NamedTuple):
+    """What either way of training gives."""
+
     variables: Variables
     head: Head
     held_out: np.ndarray  # indices of the images that were scored by weights not trained on them
@@ -47,6 +51,8 @@ class FittedWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """The data, settings and folder of one training."""
+
     data: Dataset
     units: SplitGroups
     recipe: SprayRecipe
@@ -79,10 +85,12 @@ class Job:
 
 
 def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The mean over (n, classes) logits and (n,) class indices."""
     return float(-log_softmax(logits, -1)[np.arange(len(labels)), labels].mean())
 
 
 def validation_scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """Loss and accuracy, as columns of metrics.csv."""
     accuracy = float((logits.argmax(-1) == labels).mean())
     return {"validation_loss": cross_entropy(logits, labels), "validation_accuracy": accuracy}
 

@@ -61,6 +61,7 @@ def fold_weights(left_out: Array) -> Array:
 
 
 def train_heads(job: Job, task: Task, start: Tree, memory: Tree, name: str, steps: int, checkpoints: int) -> TrainState:
+    """Runs the training loop, with checkpoints under `name`."""
     report = job.reporter(steps, name)
     options: dict[str, Any] = {"checkpoint_every": steps // checkpoints, "seed": job.recipe.seed, "on_progress": report}
     return train(task, start, memory, job.out / "checkpoints" / name, steps=steps, **options)[0]

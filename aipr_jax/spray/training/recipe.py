@@ -10,6 +10,8 @@ Preset = Literal["features", "paper", "paper-mixup-only"]
 
 @dataclass(frozen=True)
 class SprayRecipe:
+    """How a spray classifier is trained. `PRESETS` holds the usual ones."""
+
     # "features": small heads on the frozen network, with jitter. "last-block": the paper's fine-tuning.
     method: Literal["features", "last-block"] = "features"
     weights: str = "timm/resnet50.a1_in1k"  # a name on the Hugging Face hub, or a safetensors file
