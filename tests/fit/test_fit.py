@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.spatial import KDTree
 
 from aipr_jax import (
     Conditions,
@@ -27,13 +28,18 @@ def fit(scene, **options):
     return reconstruct_images(scene.images, scene.cameras, scene.grid, **options)
 
 
-# Seeded densely, this thin volume has many close pairs. Each is merged, which loses one and misplaces the other.
-@pytest.mark.parametrize(("ppp", "found", "error"), [(0.01, 0.985, 0.03), (0.25, 0.97, 0.05)])
+# At 0.25 ppp this thin volume has 33 pairs, 1.4 % of its particles, that lie within 0.8 pixel rms in the images. With a
+# sigma of 0.75 each looks like one spot, merged or not, so the strict bounds there are on all the other particles.
+@pytest.mark.parametrize(("ppp", "found", "error"), [(0.01, 0.985, 0.03), (0.25, 0.975, 0.04)])
 def test_clean_images_give_every_particle_and_no_ghosts(rig, ppp, found, error):
     scene = make_scene(*rig, Conditions(ppp=ppp), seed=1)
     result = fit(scene)
-    matches, _ = score(result, scene)
+    matches, true = score(result, scene)
     assert matches.found > found and matches.ghosts < 0.005 and matches.error < error * scene.grid.voxel_size
+    spots = np.hstack([camera.project(true) for camera in scene.cameras]) / 2
+    apart = true[KDTree(spots).query(spots, 2)[0][:, 1] > 0.8]
+    resolved = match_particles(result.particles.positions, apart, scene.grid.voxel_size)
+    assert len(apart) > 0.97 * len(true) and resolved.found > 0.985 and resolved.error < 0.03 * scene.grid.voxel_size
     assert quality(result.volume, render_volume(scene.particles, scene.grid)) > 0.99
 
 

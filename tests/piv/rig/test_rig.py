@@ -16,7 +16,7 @@ from aipr_jax.geometry.epipolar import triangulate
 from aipr_jax.geometry.rays import intersect
 from aipr_jax.piv.rig.photographs import depth_in_name
 
-STORED = Path(__file__).parents[1] / "stored" / "version_1"
+STORED = Path(__file__).parents[2] / "stored" / "version_1"
 VOLUME = aipr_jax.Grid.centred((100, 240, 300), 0.1)
 
 
