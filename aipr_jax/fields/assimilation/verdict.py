@@ -1,0 +1,81 @@
+"""Whether the equations describe a window's flow. Lengths are cells, and times frames from the window's first."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from aipr_jax.fields.assimilation.coverage import SPACING
+from aipr_jax.fields.assimilation.joining import trial_velocity
+from aipr_jax.fields.assimilation.result import Verdict
+from aipr_jax.fields.assimilation.window import Balance, Window
+from aipr_jax.fields.samples import halfway
+
+_TRIED = 0.25, 0.5, 0.75  # how far through the window the fit is set against the plain field
+_WILDEST = 0.98  # the quantile at which misses are capped, so that a few false tracks do not decide
+_WORSE = 1.15  # times the plain field's error. Where both follow the flow, chance alone reaches 1.1
+_UNBALANCED = 0.12, 0.25  # shares of the forces: above the first there is doubt, and above the second no pressure
+_MISMATCH = 1.5  # the factor by which a fitted viscosity must differ from the given one to contradict it
+_EDDIES = 0.2  # times the velocity's error and the particles' spacing: the most viscosity that unresolved eddies add
+
+Plain = Callable[[int, np.ndarray], np.ndarray]  # a frame and places, to velocities without the tracks left out
+
+
+class Ruling(NamedTuple):
+    verdict: Verdict
+    has_velocity: bool
+    has_pressure: bool
+
+
+TOO_FEW = Ruling(Verdict(*[np.nan] * 4, "no pressure: too few tracks lie among the nodes"), False, False)
+
+
+def _errors(window: Window, plain: Plain, pairs: list[int]) -> tuple[float, float]:
+    """Of the fit and of the plain field, at the tracks left out, halfway through those pairs of frames."""
+    left_out, misses = window.rows[np.isin(window.rows.track, window.left_out)], [np.zeros((2, 0))]
+    for frame in pairs:
+        if len(samples := halfway(left_out, frame)):
+            both = trial_velocity(window.fits, window.frames, frame + 0.5, samples.places), plain(frame, samples.places)
+            misses.append(np.linalg.norm(np.array(both) - samples.values, axis=-1))
+    lengths = np.concatenate(misses, 1)
+    if not (lengths := lengths[:, np.isfinite(lengths).all(0)]).size:
+        return np.nan, np.nan
+    error, plain_error = np.sqrt((lengths.clip(0, np.quantile(lengths, _WILDEST)) ** 2).mean(1))
+    return float(error), float(plain_error)
+
+
+def judge(window: Window, plain: Plain) -> Ruling:
+    if not window.fits:
+        return TOO_FEW
+    pairs = sorted({int(share * (window.frames - 1)) for share in _TRIED})
+    error, plain_error = _errors(window, plain, pairs)
+    balance = Balance(*np.mean([window.balance(frame + 0.5) for frame in pairs], 0))
+    if np.isnan([error, *balance]).any():
+        return TOO_FEW
+    given, unbalanced = window.viscosity, balance.unbalanced / balance.forces
+    fitted = float(np.average([fit.viscosity for fit in window.fits], weights=[len(f.misses) for f in window.fits]))
+    excess = fitted - np.clip(fitted, given / _MISMATCH, given * _MISMATCH + _EDDIES * error * SPACING)
+
+    has_pressure = False
+    if error > _WORSE * plain_error:
+        doubt = (
+            f"no pressure: under the Navier-Stokes equations, tracks left out are missed by {error / plain_error:.1f} "
+            "times as much as by the plain field, which is given instead. The flow may be compressible or finer than "
+            "the particles resolve, or frames may be unevenly timed"
+        )
+    elif excess:
+        ratio = f"{fitted / given:.2g} times the viscosity given" if given else "a viscosity, and none is given"
+        doubt = (
+            f"no pressure: the tracks move as if the fluid had {ratio}. Check the kinematic viscosity, the time step "
+            "and the unit of length. If they are right, another force acts, such as buoyancy"
+        )
+    elif unbalanced > _UNBALANCED[0]:
+        has_pressure = unbalanced <= _UNBALANCED[1]
+        doubt = (
+            f"{'the pressure is doubtful' if has_pressure else 'no pressure'}: the Navier-Stokes equations leave "
+            f"{unbalanced:.0%} of the forces unbalanced. Another force acts, such as buoyancy, or the flow has finer "
+            "scales than the particles resolve, or the viscosity or the time step is wrong"
+        )
+    else:
+        doubt, has_pressure = "", True
+    return Ruling(Verdict(error, plain_error, float(unbalanced), fitted, doubt), error <= plain_error, has_pressure)
