@@ -104,7 +104,7 @@ const layout = {
     hovermode: false,
     dragmode: "orbit",
     aspectmode: "manual",
-    aspectratio: Object.fromEntries(AXES.map((name, axis) => [name, (1.4 * sides[axis]) / Math.max(...sides)])),
+    aspectratio: Object.fromEntries(AXES.map((name, axis) => [name, (2 * sides[axis]) / Math.hypot(...sides)])),
     camera: { up: { x: 0, y: 1, z: 0 }, eye: { x: 0.9, y: 0.6, z: 2.1 }, center: { x: 0, y: -0.1, z: 0 } },
     ...Object.fromEntries(
       AXES.map((name, axis) => [
