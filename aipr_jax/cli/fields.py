@@ -7,9 +7,9 @@ from cyclopts import Parameter
 
 from aipr_jax.cli.options import frame_slice, start_run
 from aipr_jax.cli.terminal import counted, progress_bar
-from aipr_jax.reconstruction.settings import Method, VelocitySettings
+from aipr_jax.reconstruction.settings import FieldSettings, Method, VelocitySettings
 
-_VELOCITY = VelocitySettings()
+_VELOCITY, _FIELD = VelocitySettings(), FieldSettings()
 
 
 def velocity(
@@ -68,6 +68,42 @@ def velocity(
             on_progress=advance,
             **reconstruction,
         )
+    _sum_up(record, out)
+
+
+def field(
+    tracks: Path,
+    *,
+    out: Path,
+    settings: Annotated[FieldSettings, Parameter(name="*")] = _FIELD,
+    frames: str = ":",
+    overwrite: bool = False,
+    jobs: int | None = None,
+    distributed: bool = False,
+) -> None:
+    """From anyone's particle tracks to velocity, vorticity and pressure on a grid. It resumes a stopped run.
+
+    Args:
+        tracks: A CSV or Parquet table of track, frame, x, y, z; a folder of ptv_is files; MyPTV's trajectories; a
+            Tecplot file; or a result of `aipr track`.
+        out: Folder for the results.
+        frames: The pairs whose first frame has a number from A up to, but without, B; as A:B.
+        overwrite: Replace the tracks and velocities in the folder; with --frames, only those velocities.
+        jobs: Fields at once; by default as many as there are cores, up to 4.
+        distributed: As for reconstruct.
+    """
+    selection = frame_slice(frames)
+    start_run(distributed, overwrite)
+    from aipr_jax.piv.runs.field import field
+
+    with progress_bar("field") as advance:
+        record = field(tracks, out, settings, frames=selection, overwrite=overwrite, jobs=jobs, on_progress=advance)
+    _sum_up(record, out)
+
+
+def _sum_up(record: dict[str, Any], out: Path) -> None:
+    from aipr_jax.piv.results.field_notes import field_summary
+
     counts = [pair["vectors"]["measured"] for pair in record["pairs"]]
     summary = f"{out}: {counted(len(counts), record['settings']['pairing'] + ' pair')}"
     summary += f", {sum(counts) / max(len(counts), 1):,.0f} measured vectors per pair"
@@ -76,8 +112,9 @@ def velocity(
             summary += f"; {counted(len(uneven), 'pair')} rejected for a repeated or dropped frame"
         if holes := record["holes"]:
             summary += f"; {counted(len(holes), 'hole')} without vectors"
+        summary += "".join(f"\n{name}: {text}" for name, text in field_summary(record))
         summary += f"\nOpen {out / 'report.html'}"
     print(summary)
 
 
-COMMANDS = (velocity,)
+COMMANDS = (velocity, field)

@@ -25,7 +25,7 @@ from aipr_jax.velocimetry.samples import Samples
 from aipr_jax.velocimetry.selection import Choice, choose
 from aipr_jax.velocimetry.support import flag_nodes
 
-NODES_APART = 0.55  # particle spacings at most; the smallest eddies that are resolved then span four nodes or more
+NODES_APART = 0.5  # particle spacings at most; the smallest eddies that are resolved then span four nodes or more
 _VOXELS = 14, 5, 0.04  # in a usual recording: between particles, in a step, and in the error of a smoothed position
 _FINEST = 1e-3  # particle spacings, of a voxel that exact tracks are given
 _UNSMOOTHED = 2.0  # times the tracks' usual sigma, that of a velocity without one
@@ -38,6 +38,7 @@ class TrackField(NamedTuple):
     divergence_free: bool  # whether the flow was taken to be so
     other_frames: bool  # whether the particles of frames before and after were used too
     left_out_error: float  # the rms length by which it misses the velocities of tracks that are left out
+    rms_speed: float  # of the tracks
     ends: np.ndarray  # (2, n, 3) where the particles behind it were measured, in the two frames; NaN if they were not
 
 
@@ -136,7 +137,8 @@ def field_from_tracks(
         dt = float(np.median(moved.second.t - moved.first.t))
         field = with_bends(field.per_second(1 / dt)).per_second(dt)
     ends = np.stack([own.position if own.measured is None else own.measured for own in moved[:2]])
-    return TrackField(field, choice.model.freedom == 0, choice.samples.age is not None, choice.error, ends)
+    speed = float(np.sqrt((choice.samples.values**2).sum(1).mean()))
+    return TrackField(field, choice.model.freedom == 0, choice.samples.age is not None, choice.error, speed, ends)
 
 
 def predict(

@@ -64,6 +64,7 @@ def evenly_timed(tracks: Tracks, frame: int) -> tuple[range, bool]:
     raw = raw[np.lexsort((raw.frame, raw.track))]
     linked = (np.diff(raw.track) == 0) & (np.diff(raw.frame) == 1)
     through, steps = linked[:-1] & linked[1:], np.linalg.norm(np.diff(raw.position, axis=0), axis=1)
+    steps /= np.where(linked, np.diff(raw.t), 1)
     frames, before, after = raw.frame[1:-1][through], steps[:-1][through], steps[1:][through]
     for way, start in ((-1, frame), (1, frame + 1)):
         for joint in range(start, start + way * (REACH + 1), way):

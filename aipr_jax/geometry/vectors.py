@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 MAX_VECTORS = 2**25
+EXTRAS = {"gradient": (3, 3), "pressure": (), "pressure_sigma": (), "vorticity_sigma": (3,)}  # shapes at a node
 
 
 class Flag(IntEnum):
@@ -42,6 +43,7 @@ class VectorField:
     gradient: np.ndarray | None = None  # (z, y, x, 3, 3) of a fitted field: [i, j] is component i's slope along axis j
     pressure: np.ndarray | None = None  # (z, y, x) Pa, up to a constant
     pressure_sigma: np.ndarray | None = None
+    vorticity_sigma: np.ndarray | None = None  # (z, y, x, 3) where the equations of motion were fitted
 
     def __repr__(self) -> str:
         counts = " × ".join(map(str, self.grid.counts))
@@ -51,11 +53,13 @@ class VectorField:
         """(z, y, x) arrays, named as in velocity.nc: `u`, `v`, `w`, their sigmas, `flag`, and any pressure."""
         parts = ("", self.vectors), ("_sigma", self.sigma)
         arrays = {name + suffix: own[..., axis] for suffix, own in parts for axis, name in enumerate("uvw")}
-        return arrays | {"flag": self.flag} | self.pressures()
+        if self.vorticity_sigma is not None:
+            arrays |= {f"vorticity_{name}_sigma": self.vorticity_sigma[..., axis] for axis, name in enumerate("xyz")}
+        return arrays | {"flag": self.flag} | {name: own for name, own in self.extras().items() if own.ndim == 3}
 
-    def pressures(self) -> dict[str, np.ndarray]:
-        """The pressure and its sigma by name, if there are any."""
-        return {name: own for name in ("pressure", "pressure_sigma") if (own := getattr(self, name)) is not None}
+    def extras(self) -> dict[str, np.ndarray]:
+        """Those of the `EXTRAS` that it has."""
+        return {name: own for name in EXTRAS if (own := getattr(self, name)) is not None}
 
     def to_xarray(self) -> "xr.Dataset":
         """The `columns`, with their coordinates."""
@@ -76,9 +80,17 @@ class VectorField:
 
     def flagged(self, where: np.ndarray, flag: Flag) -> "VectorField":
         """Without the vectors at a (z, y, x) mask."""
-        arrays = {name: own for name, own in vars(self).items() if name not in ("grid", "flag") and own is not None}
+        arrays = {"vectors": self.vectors, "sigma": self.sigma} | self.extras()
         arrays = {name: np.where(where.T, np.nan, own.T).T for name, own in arrays.items()}
         return VectorField(self.grid, flag=np.where(where, flag, self.flag).astype(np.int8), **arrays)
+
+
+def check_vector_count(count: int, spacing: str) -> None:
+    if count > MAX_VECTORS:
+        raise InputError(
+            f"{count:,} vectors a field are past the limit of {MAX_VECTORS:,}: "
+            f"use a spacing of more than {spacing}, or smaller bounds"
+        )
 
 
 def vector_grid(grid: Grid, spacing: int) -> Grid:
@@ -86,11 +98,7 @@ def vector_grid(grid: Grid, spacing: int) -> Grid:
     if not 1 <= spacing <= min(grid.shape):
         raise InputError(f"a vector spacing of {spacing} voxels does not suit a volume of {grid.shape}")
     depth, rows, columns = (side // spacing for side in grid.shape)
-    if depth * rows * columns > MAX_VECTORS:
-        raise InputError(
-            f"{depth * rows * columns:,} vectors a field are past the limit of {MAX_VECTORS:,}: "
-            f"use a spacing of more than {spacing} voxels, or smaller bounds"
-        )
+    check_vector_count(depth * rows * columns, f"{spacing} voxels")
     return Grid(
         (depth, rows, columns), tuple(grid.to_world([(spacing - 1) / 2] * 3).tolist()), spacing * grid.voxel_size
     )

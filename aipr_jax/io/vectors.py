@@ -11,7 +11,7 @@ import numpy as np
 
 from aipr_jax.errors import InputError, check_version
 from aipr_jax.geometry.grid import Grid
-from aipr_jax.geometry.vectors import Flag, VectorField
+from aipr_jax.geometry.vectors import EXTRAS, Flag, VectorField
 from aipr_jax.io.atomic import write_json
 from aipr_jax.io.hdf5 import hdf5_stream
 
@@ -35,7 +35,7 @@ def write_field(
     handedness: str = "unknown",
     withheld: VectorField | None = None,
 ) -> None:
-    """VTKHDF image data with the vectors as `name`, their sigma and flag, and the `derived` arrays.
+    """VTKHDF image data with the vectors as `name`, their sigma, flag and extras, and the `derived` arrays.
 
     `time` is a value and its unit. `withheld` is what was measured, if `field` does not show it.
     """
@@ -43,8 +43,8 @@ def write_field(
 
     def store(group: h5py.Group, own: VectorField, more: Mapping[str, np.ndarray]) -> None:
         group["flag"] = own.flag.reshape(shape)
-        for key, array in {name: own.vectors, "sigma": own.sigma, **more}.items():
-            group[key] = array.astype(np.float32).reshape(*shape, *array.shape[3:])
+        for key, array in {name: own.vectors, "sigma": own.sigma, **own.extras(), **more}.items():
+            group[key] = array.astype(np.float32).reshape(*shape, *[-1] * (array.ndim > 3))
 
     with hdf5_stream(path) as stream, h5py.File(stream, "w") as file:
         file.attrs.update(
@@ -105,7 +105,8 @@ def read_field(path: Path | str, step: int | None = None, *, withheld: bool = Fa
         nx, ny, nz = (root["WholeExtent"][1::2] + 1).tolist()
         grid = Grid((nz, ny, nx), tuple(root["Origin"].tolist()), float(root["Spacing"][0]))
         vectors, sigma = (points[name][:].reshape(*grid.shape, 3) for name in (file.attrs["vectors"], "sigma"))
-        return VectorField(grid, vectors, sigma, points["flag"][:].reshape(grid.shape))
+        extras = {name: points[name][:].reshape(*grid.shape, *own) for name, own in EXTRAS.items() if name in points}
+        return VectorField(grid, vectors, sigma, points["flag"][:].reshape(grid.shape), **extras)
 
 
 def _read_step(file: h5py.File, step: int, path: Path | str) -> VectorField:
@@ -115,7 +116,8 @@ def _read_step(file: h5py.File, step: int, path: Path | str) -> VectorField:
     spacing = next((axis[1] - axis[0] for axis in (x, y, z) if len(axis) > 1), 1)
     grid = Grid((len(z), len(y), len(x)), (float(x[0]), float(y[0]), float(z[0])), float(spacing))
     vectors, sigma = (np.stack([file[axis + suffix][step] for axis in "uvw"], -1) for suffix in ("", "_sigma"))
-    return VectorField(grid, vectors, sigma, file["flag"][step])
+    pressures = {name: file[name][step] for name in EXTRAS if name in file}
+    return VectorField(grid, vectors, sigma, file["flag"][step], **pressures)
 
 
 Store = Callable[[str, np.ndarray, str, int | None], None]  # name, (z, y, x) values, units, and the step in time if any

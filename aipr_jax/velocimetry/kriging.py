@@ -29,8 +29,7 @@ def krige(choice: Choice, targets: np.ndarray, solids: Sequence[Solid]) -> np.nd
     """(5, n, 3) the field at (n, 3) targets, its slopes along x, y and z, and its sigma."""
     samples = choice.samples
     result = interpolate(samples, choice.model, targets, solids)
-    size = np.nan_to_num(np.linalg.norm(result[-1], axis=-1))
-    result[-1] *= choice.factor
+    size = np.nan_to_num(np.linalg.norm(result[-1], axis=-1)) / choice.model.factor
     abrupt = size > _ABRUPT[choice.model.freedom < 1] * choice.usual + _HARMLESS * np.ptp(samples.values)
     patch = in_cells(targets, PATCH * samples.spacing)
     # An abrupt change raises sigma all around it, and the edge of the particles only at the outermost targets.

@@ -26,10 +26,10 @@ _SPACINGS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 _FEW_LINKS = 0.1  # of the particles; chance alone can link so many
 
 
-def default_spacing(points: np.ndarray, grid: Grid, share: float = 0.8) -> int:
+def default_spacing(points: np.ndarray, grid: Grid, share: float = 0.8, choices: Sequence[int] = _SPACINGS) -> int:
     """Voxels between vectors, at most a `share` of those between these (n, 3) particles."""
     most = min(share * particle_spacing(grid.to_voxels(points)) if len(points) > 1 else 8, min(grid.shape) / 2)
-    return max((spacing for spacing in _SPACINGS if spacing <= most), default=min(4, *grid.shape))
+    return max((spacing for spacing in choices if spacing <= most), default=min(4, *grid.shape))
 
 
 class Followed(NamedTuple):

@@ -141,9 +141,12 @@ class Regression:
         found = [self._mean + x @ self._slope + mean, *np.moveaxis(gradient + self._slope.mT[:, None], -1, 0)]
         return np.where(self._count > 4, found, np.nan)
 
-    def sigma(self, targets: np.ndarray, reach: float = np.inf) -> np.ndarray:
-        """(b, m, 3) of the field at the targets, whose variance is found from the values, most from those in `reach`.
+    def sigma(
+        self, targets: np.ndarray, reach: float = np.inf, factor: float = 1, stated: np.ndarray | None = None
+    ) -> np.ndarray:
+        """(b, m, 3) of the field at the targets, times a `factor`, and at least what (b, k, 3) `stated` sigmas cause.
 
+        The field's variance is found from the values, and most from those within `reach`.
         Coupled components are taken to err as independent ones do, which is 27 times less work.
         """
         targets, places, is_coupled = targets - self._middle, self._places, self._freedom < 1
@@ -160,10 +163,13 @@ class Regression:
         if is_coupled:
             targets, places = CURL_LENGTH * targets, CURL_LENGTH * places
         between, prior = covariance(places, targets), 2 + (targets[..., :3] ** 2).sum(-1)
-        unknown = np.empty((*prior.shape, 3))
+        unknown, passed_on = np.zeros((2, *prior.shape, 3))
         for own, among in self._apart(places):
-            unknown[..., own] = (prior - (between * np.linalg.solve(among, between)).sum(1))[..., None]
-        return np.where(self._count > 4, np.sqrt(np.maximum(variance * unknown, 0)), np.nan)
+            shares = np.linalg.solve(among, between)
+            unknown[..., own] = (prior - (between * shares).sum(1))[..., None]
+            if stated is not None:
+                passed_on[..., own] = (shares * shares).mT @ stated[..., own] ** 2
+        return np.where(self._count > 4, np.sqrt(np.maximum(factor**2 * variance * unknown, passed_on)), np.nan)
 
 
 def _trace(matrices: np.ndarray) -> np.ndarray:

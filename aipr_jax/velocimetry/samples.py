@@ -34,7 +34,10 @@ class Samples:
         return len(self.places)
 
     def __getitem__(self, rows: np.ndarray) -> "Samples":
-        return Samples(*(own if (own := getattr(self, field.name)) is None else own[rows] for field in fields(self)))
+        return Samples(**{name: own[rows] for name, own in self.arrays().items()})
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: own for field in fields(self) if (own := getattr(self, field.name)) is not None}
 
     @cached_property
     def tree(self) -> KDTree:
@@ -64,14 +67,16 @@ class Samples:
 
 def joined(parts: Sequence[Samples]) -> Samples:
     """What some of them lack, all do."""
-    columns = ([getattr(part, field.name) for part in parts] for field in fields(Samples))
-    return Samples(*(None if any(one is None for one in own) else np.concatenate(own) for own in columns))  # type: ignore[arg-type]
+    tables = [part.arrays() for part in parts]
+    shared = set(tables[0]).intersection(*tables)
+    return Samples(**{name: np.concatenate([table[name] for table in tables]) for name in shared})
 
 
 class Model(NamedTuple):
     length: float  # world units
     noise: Noise
     freedom: float  # from 0 for a flow without divergence to 1 for three independent components
+    factor: float = 1.0  # on sigma, for it to match the misses of particles left out
 
 
 def estimate(
@@ -91,7 +96,9 @@ def estimate(
         fit = Regression(points[near[own]], samples.values[near[own]], doubt[own], model.noise, model.freedom)
         motion = fit.motion(targets[own])
         motion[1:] /= model.length
-        return np.concatenate([motion, [fit.sigma(targets[own], reach) if with_sigma else 0 * motion[0]]])
+        stated = None if samples.sigma is None else samples.sigma[near[own]]
+        sigma = fit.sigma(targets[own], reach, model.factor, stated) if with_sigma else 0 * motion[0]
+        return np.concatenate([motion, [sigma]])
 
     return np.concatenate(list(in_threads(some, range(0, len(near), step), cores())), 1)
 

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from aipr_jax.geometry.solids import Solid
-from aipr_jax.velocimetry.neighbours import nearest
+from aipr_jax.velocimetry.neighbours import NEIGHBOURS, nearest
 from aipr_jax.velocimetry.regression import CURL_LENGTH, Noise
 from aipr_jax.velocimetry.samples import WIDE, Model, Samples, estimate
 
 _LENGTHS = 0.8 * CURL_LENGTH ** np.arange(-1, 7)  # particle spacings
 _NOISES = np.array([1e-5, 1e-4, 5e-4, 2e-3, 1e-2, 5e-2, 0.3, 2.0])  # variances, as a share of the field's
 _START = 2, 3  # among those
-_NEIGHBOURHOODS = 40
+_NEIGHBOURHOODS, _CONSIDERED = 40, 2000  # in which particles are left out; and places among which they are chosen
 _LEFT_OUT = range(0, 28, 4)  # of the particles around the middle of each, by their distance
 _NEARLY = 0.03  # freedom of a flow that has a little divergence
 _FREER, _LONGER = 0.97, 0.96  # of the error: what a freer flow, and further frames, must bring it down to
 _QUARTILES = 3.14  # a normal error's sigma, over the size that a quarter of them stay below
-_FACTORS = np.geomspace(0.6, 2.5, 30)  # by which sigma may be corrected
+_FACTORS = np.geomspace(0.75, 2.5, 30)  # by which sigma may be corrected
 _WILD = 5.0  # sigmas, beyond which a miss counts no further
 
 
@@ -28,7 +28,6 @@ class Choice(NamedTuple):
     model: Model
     error: float  # the rms length by which the particles left out are missed, their own noise included
     usual: float  # the length of sigma where the flow is calm
-    factor: float  # on sigma, for it to match those misses
 
 
 class Trial:
@@ -86,11 +85,12 @@ def choose(candidates: Sequence[Samples], divergence_free: bool | None, solids: 
 
     If `divergence_free` is None, that is chosen too.
     """
-    instant = candidates[0]
-    middles = instant.places[np.random.default_rng(0).permutation(len(instant))[:_NEIGHBOURHOODS]]
-    distance, around = nearest(instant.tree, middles, min(_LEFT_OUT.stop, len(instant)), solids)
-    witnesses = np.where(np.isfinite(distance), around, around[:, :1])[:, :: _LEFT_OUT.step]
-    trial, *longer = (Trial(samples, middles, witnesses, solids) for samples in candidates)
+    instant, rng = candidates[0], np.random.default_rng(0)
+    places = rng.permutation(len(instant))[:_CONSIDERED]
+    roughness = _roughness(instant, places, solids)
+    # Most of the squared error is made where the flow is rough, so that is where most neighbourhoods lie.
+    rough = places[np.argsort(rng.exponential(size=len(places)) / (roughness + 1e-300))]
+    trial, *longer = (Trial(samples, *_witnesses(instant, rough, solids), solids) for samples in candidates)
     best = trial.descend(*_START, 1.0)
     if longer:
         rival = min(longer, key=lambda own: own.error(*best))
@@ -100,7 +100,22 @@ def choose(candidates: Sequence[Samples], divergence_free: bool | None, solids: 
         free, best = best, trial.descend(min(best[0] + 1, len(_LENGTHS) - 1), best[1], 0.0)
         for freer in [(*best[:2], _NEARLY), free] if divergence_free is None else []:
             best = freer if trial.error(*freer) < _FREER * trial.error(*best) else best
-    return _judged(trial, trial.model(best[0], trial.noises(*best), best[2]))
+    anywhere = Trial(trial.samples, *_witnesses(instant, places, solids), solids)
+    return _judged(anywhere, trial.model(best[0], trial.noises(*best), best[2]))
+
+
+def _roughness(instant: Samples, rows: np.ndarray, solids: Sequence[Solid]) -> np.ndarray:
+    """(n,) by how much a uniform gradient misses most values around each of these samples."""
+    near = nearest(instant.tree, instant.places[rows], min(NEIGHBOURS, len(instant)), solids)[1]
+    places, values = (own[near] - own[near].mean(1, keepdims=True) for own in (instant.places, instant.values))
+    return np.median(np.linalg.norm(values - places @ (np.linalg.pinv(places) @ values), axis=-1), 1)
+
+
+def _witnesses(instant: Samples, rows: np.ndarray, solids: Sequence[Solid]) -> tuple[np.ndarray, np.ndarray]:
+    """The middles and witnesses of a `Trial` around the first of these samples."""
+    middles = instant.places[rows[:_NEIGHBOURHOODS]]
+    distance, around = nearest(instant.tree, middles, min(_LEFT_OUT.stop, len(instant)), solids)
+    return middles, np.where(np.isfinite(distance), around, around[:, :1])[:, :: _LEFT_OUT.step]
 
 
 def _judged(trial: Trial, model: Model) -> Choice:
@@ -111,8 +126,8 @@ def _judged(trial: Trial, model: Model) -> Choice:
     model = model._replace(noise=Noise(model.noise.share, noise**2))
     misses, sigma = (own.reshape(-1, 3) for own in trial.misses(model, with_sigma=True))
     usual = np.fmin(np.quantile(np.linalg.norm(sigma, axis=-1), 0.2), np.linalg.norm(typical) / 2)
-    factor = 1.0
     if stated is not None:
         expected = (_FACTORS[:, None, None] * np.nan_to_num(sigma)) ** 2 + stated[trial.witnesses.ravel()] ** 2
         factor = _FACTORS[abs(np.minimum(misses**2 / (expected + 1e-300), _WILD**2).mean((1, 2)) - 1).argmin()]
-    return Choice(trial.samples, model, float(np.sqrt((misses**2).sum(1).mean())), float(usual), float(factor))
+        model = model._replace(factor=factor)
+    return Choice(trial.samples, model, float(np.sqrt((misses**2).sum(1).mean())), float(usual))

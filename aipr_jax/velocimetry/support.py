@@ -49,6 +49,15 @@ def in_solids(solids: Sequence[Solid], grid: Grid) -> np.ndarray:
     return inside
 
 
+def _filling(solids: Sequence[Solid], grid: Grid, spacing: float) -> np.ndarray:
+    """Points in the solids, as dense as the particles, so that the fluid beside one does not seem part of a void."""
+    if not solids:
+        return np.zeros((0, 3))
+    axes = [np.arange(low + spacing / 2, high, spacing) for low, high in grid.bounds]
+    points = np.stack(np.meshgrid(*axes), -1).reshape(-1, 3)
+    return points[within(solids, points)]
+
+
 def flag_nodes(
     paths: np.ndarray, strays: np.ndarray, lost: np.ndarray, grid: Grid, solids: Sequence[Solid]
 ) -> np.ndarray:
@@ -64,8 +73,9 @@ def flag_nodes(
     bare = np.flatnonzero(flag == Flag.MASKED)
     flag[bare[KDTree(strays).query(nodes[bare], distance_upper_bound=_LOST * spacing)[0] < np.inf]] = Flag.REJECTED
     empty = np.ones(grid.shape, bool)
+    filling = _filling(solids, grid, spacing)
     for places in paths:
-        empty &= empty.any() and in_voids(places, strays, grid)
+        empty &= empty.any() and in_voids(np.r_[places, filling], strays, grid)
     flag[empty.ravel()] = Flag.MASKED
     if len(lost):
         to_lost = KDTree(lost).query(nodes, distance_upper_bound=_FURTHEST * spacing, workers=-1)[0]

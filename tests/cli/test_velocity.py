@@ -18,6 +18,7 @@ import aipr_jax
 from aipr_jax.cli import main
 from aipr_jax.learned.model import save_model
 from aipr_jax.synthetic.scenes import photograph
+from aipr_jax.velocimetry.neighbours import particle_spacing
 
 SHIFT = 0.05 * np.array([1, -2, 3])
 MLOS = "--method", "mlos", "--pairing", "time-resolved"
@@ -77,7 +78,7 @@ def test_velocity_has_signs_units_and_a_report(experiment, error_of):
     )
     assert_allclose(second - first, matches[:, 5:], atol=1e-5)
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert "<b>" not in page and page.count("<img") == page.count('src="data:') == 8
+    assert "<b>out" not in page and page.count("<img") == page.count('src="data:') == 9
     (out / "report.html").write_text("mine")
     assert "report.html would be replaced" in error_of("report", out)
 
@@ -146,7 +147,8 @@ def test_velocity_goes_on_with_the_users_model(experiment, error_of, quick):
     assert "the same --model" in error_of("velocity", experiment, "--out", out, *options[2:])
 
 
-def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, quick):
+@pytest.mark.parametrize(("route", "apart"), [(["--no-tracks"], 0.8)])
+def test_a_troubled_recording(route, apart, scenes, tmp_path, error_of, capsys, quick):
     """Its axes are left-handed, its first frame is nearly empty, one is repeated and one was dropped."""
     scene, conditions, frames = scenes[0], aipr_jax.Conditions(ppp=0.04), []
     for t in (0, 1, 1, 2, 3, 5, 6):
@@ -158,9 +160,9 @@ def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, quick):
     for path in tmp_path.glob("*markers.csv"):
         table = np.loadtxt(path, delimiter=",", skiprows=1) * [1, 1, -1, 1, 1]
         np.savetxt(path, table, delimiter=",", header="X,Y,Z,col,row")
-    assert "pair 0" in error_of("velocity", experiment, "--out", out, "--frames", ":1")
-    data, said = run(experiment, "--frames", "1:"), capsys.readouterr()
-    assert data.u[0].size == aipr_jax.track_particles(*[scene.particles.positions] * 2, scene.grid)[0].flag.size
+    assert "pair 0" in error_of("velocity", experiment, "--out", out, "--frames", ":1", *route)
+    data, said = run(experiment, "--frames", "1:", *route), capsys.readouterr()
+    assert 0.7 < float(data.x[1] - data.x[0]) / (apart * particle_spacing(scene.particles.positions)) < 1.02
     assert data.time_steps.values.tolist() == [0, 1, 1, 2, 1] and data["count"].max() == 3
     assert_allclose([data[f"{name}_mean"].median() for name in "uvw"], SHIFT / 3 * [1, 1, -1], atol=0.001)
     assert data.w[[0, 3]].isnull().all() and np.isnan(aipr_jax.read_field(out / "velocity_000004.vtkhdf").vectors).all()
@@ -179,7 +181,7 @@ def test_a_troubled_recording(scenes, tmp_path, error_of, capsys, quick):
         "name": "velocity_000002.vtkhdf",
         "time": 2.5,
     }
-    data = run(experiment, "--frames", "1:", "--no-check-steps")
+    data = run(experiment, "--frames", "1:", "--no-check-steps", *route)
     assert_allclose(data.w.median(("z", "y", "x")), [0, -0.05, -0.05, -0.1, -0.05], atol=0.002)
 
 

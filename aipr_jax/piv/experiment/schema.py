@@ -109,11 +109,19 @@ class TimingTable(Table):
     pairing: Annotated[Pairing, BeforeValidator(_dashed)] | None = None
 
 
+class FluidTable(Table):
+    """Says that the fluid is incompressible."""
+
+    density: PositiveFloat | None = None  # kg/m³
+    kinematic_viscosity: PositiveFloat | None = None  # m²/s
+
+
 class ExperimentFile(Table):
     format_version: PositiveInt = 1
     camera: list[CameraTable] = Field(min_length=2)
     volume: VolumeTable
     timing: TimingTable = TimingTable()
+    fluid: FluidTable | None = None
     solid: Annotated[tuple[SolidTable, ...], BeforeValidator(lambda own: [own] if isinstance(own, dict) else own)] = ()
 
 
@@ -124,7 +132,7 @@ _FORMS = {
     "calibrated_on": '"frame" or "crop"',
     "sensor_corner": "[row, column] in whole pixels",
 }
-_TABLES = CameraTable, VolumeTable, TimingTable, SolidTable, ExperimentFile
+_TABLES = CameraTable, VolumeTable, TimingTable, FluidTable, SolidTable, ExperimentFile
 _KEYS = sorted({key for table in _TABLES for key in table.model_fields})
 
 

@@ -32,6 +32,11 @@ class Units(NamedTuple):
     def vector(self) -> str:
         return f"{self.length}/{self.time}"
 
+    def of(self, name: str) -> str:
+        """A variable of velocity.nc."""
+        others = {"vorticity": f"1/{self.time}", "q": f"1/{self.time}^2", "pressure": "Pa"}
+        return others.get(name.partition("_")[0], self.vector)
+
 
 def units_of(record: Record) -> Units:
     return Units(record["settings"]["reconstruction"]["grid"]["unit"], record["settings"]["dt"])
@@ -41,12 +46,17 @@ def field_file(out: Path, index: int) -> Path:
     return out / f"velocity_{index:06d}.vtkhdf"
 
 
-def _time(record: Record, tick: int) -> tuple[float, str]:
-    """Of the pair that starts at `tick`, with its unit. The time from one double frame to the next is not known."""
-    units = units_of(record)
+def voxels_a_pair(settings: Record) -> float:
+    """What turns the vectors made with velocity.json's `settings` into displacements in voxels."""
+    return float((settings["dt"] or settings.get("frame_step", 1)) / settings["reconstruction"]["grid"]["voxel_size"])
+
+
+def _time(record: Record, pair: Record) -> tuple[float, str]:
+    """Of a pair, with its unit. The time from one double frame to the next is not known."""
+    units, tick = units_of(record), pair["tick"]
     if record["settings"]["pairing"] == "double-frame":
         return tick // 2, "1"
-    return (tick + 0.5) * (units.dt or 1), units.time
+    return pair.get("t", (tick + 0.5) * (units.dt or 1)), units.time
 
 
 def store_field(out: Path, record: Record, pair: Record, field: VectorField, *, withhold: bool = False) -> None:
@@ -58,7 +68,7 @@ def store_field(out: Path, record: Record, pair: Record, field: VectorField, *, 
         units.quantity,
         {"vorticity": vorticity(shown), "q_criterion": q_criterion(shown)},
         units.vector,
-        time=_time(record, pair["tick"]),
+        time=_time(record, pair),
         handedness=record["handedness"],
         withheld=field if withhold else None,
     )
@@ -70,14 +80,14 @@ def uneven_pairs(out: Path, record: Record, is_noisy: Callable[[int], bool]) -> 
     Identical images are repeated if `is_noisy` says so of their frame: still fluid may be drawn without noise.
     """
     pairs, settings = record["pairs"], record["settings"]
-    voxels = (settings["dt"] or 1) / settings["reconstruction"]["grid"]["voxel_size"]
+    voxels, apart = voxels_a_pair(settings), settings.get("frame_step", 1)
     twins = [pair["index"] for pair in pairs if len(set(pair.get("content", ()))) == 1]
     repeated = dict.fromkeys(twins if len(twins) < len(pairs) else (), 0)
     if settings["pairing"] == "double-frame":  # the flow need not be alike from one to the next
         return repeated
-    steps = count_steps(
-        [pair["index"] for pair in pairs], lambda i: voxels * read_field(field_file(out, i), withheld=True).vectors
-    )
+    index_of = {pair["index"] // apart: pair["index"] for pair in pairs}
+    steps = count_steps([*index_of], lambda i: voxels * read_field(field_file(out, index_of[i]), withheld=True).vectors)
+    steps = {index_of[i]: count for i, count in steps.items()}
     return steps | repeated if repeated and is_noisy(twins[0]) else steps
 
 
@@ -89,7 +99,7 @@ def write_series(out: Path, record: Record, uneven: Mapping[int, int]) -> list[R
     pairs, settings, units = record["pairs"], record["settings"], units_of(record)
     indices, (times, time_units) = (
         [pair["index"] for pair in pairs],
-        zip(*(_time(record, pair["tick"]) for pair in pairs), strict=True),
+        zip(*(_time(record, pair) for pair in pairs), strict=True),
     )
     along = {
         "t": (np.array(times), time_units[0]),
@@ -99,6 +109,7 @@ def write_series(out: Path, record: Record, uneven: Mapping[int, int]) -> list[R
     attributes = {"quantity": units.quantity, "pairing": settings["pairing"], "technique": settings["technique"]}
     attributes |= {"handedness": record["handedness"], "aipr_jax": ", ".join(releases(record, "pairs"))}
     attributes |= {"comment": f"{CONVENTIONS} rms is about the mean."} | ({"delta_t": units.dt} if units.dt else {})
+    attributes["comment"] += " Pressure is up to a constant at each instant." * bool(settings.get("pressure"))
     grid = read_field(field_file(out, indices[0])).grid
     moments, holes = Moments(grid.shape), Holes(grid, settings["technique"])
     with series_file(out / SERIES_FILE, grid, units.length, along, attributes) as store:
@@ -111,12 +122,9 @@ def write_series(out: Path, record: Record, uneven: Mapping[int, int]) -> list[R
                 moments.add(field.vectors)
                 holes.add(pair["index"], field.flag)
             curl = vorticity(field)
-            for axis, name in enumerate("uvw"):
-                store(name, field.vectors[..., axis], units.vector, step)
-                store(f"{name}_sigma", field.sigma[..., axis], units.vector, step)
-                store(f"vorticity_{'xyz'[axis]}", curl[..., axis], f"1/{units.time}", step)
-            store("q_criterion", q_criterion(field), f"1/{units.time}^2", step)
-            store("flag", field.flag, "", step)
+            derived = {f"vorticity_{name}": curl[..., axis] for axis, name in enumerate("xyz")}
+            for name, values in (field.columns() | derived | {"q_criterion": q_criterion(field)}).items():
+                store(name, values, units.of(name), step)
         for axis, name in enumerate("uvw"):
             store(f"{name}_mean", moments.mean[..., axis], units.vector, None)
             store(f"{name}_rms", moments.rms[..., axis], units.vector, None)

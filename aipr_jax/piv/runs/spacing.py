@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from aipr_jax.errors import InputError
+from aipr_jax.fields.from_tracks import NODES_APART
 from aipr_jax.io.ledger import Ledger
 from aipr_jax.io.results import read_particles
 from aipr_jax.piv.experiment.experiment import Experiment
@@ -38,5 +39,8 @@ def usual_spacing(experiment: Experiment, frames: Ledger, chosen: Settings, sett
     """In voxels, for some reconstructed `frames`."""
     if settings.window:
         return max(2, settings.window // 8 * 2)
-    spacing = default_spacing(_usual_particles(experiment, frames, chosen), experiment.grid)
+    particles = _usual_particles(experiment, frames, chosen)
+    if settings.tracks:
+        return default_spacing(particles, experiment.grid, NODES_APART, range(4, 129))
+    spacing = default_spacing(particles, experiment.grid)
     return spacing if settings.technique == "tracking" else max(spacing, 8)
