@@ -49,6 +49,7 @@ def test_methods(benchmark, monkeypatch):
     assert float(row["Q"]) > 0.7
 
 
+@pytest.mark.long
 def test_network(benchmark, monkeypatch):
     monkeypatch.setattr(module := benchmark("network"), "SHAPE", (6, 8, 10))
     rows = table(module)

@@ -17,7 +17,7 @@ _REDO = "If aipr_jax made it, delete it and reconstruct again"
 _CONVENTIONS = "Coordinates are voxel centres on the calibration's own axes. Intensity is relative."
 
 
-def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: str, frame: int = 0) -> None:
+def write_volume(path: Path, volume: np.ndarray, grid: Grid, unit: str, method: str, frame: int) -> None:
     """netCDF-4 with `intensity (z, y, x)`, coordinates and units, and the `frame` along which xarray joins files."""
     with hdf5_stream(path) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update(

@@ -56,7 +56,7 @@ def test_a_full_disk(begun, error_of):
 def test_a_disk_that_fills_anywhere_in_a_volume(tmp_path, room):
     grid = Grid.centred((20, 30, 40))
     with no_room_past(room), pytest.raises(OSError, match=r"v\.nc: cannot write it: File too large"):
-        write_volume(tmp_path / "v.nc", np.ones(grid.shape, "f"), grid, "mm", "mlos")
+        write_volume(tmp_path / "v.nc", np.ones(grid.shape, "f"), grid, "mm", "mlos", 0)
     assert not list(tmp_path.iterdir())
 
 
