@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from aipr_jax.io.records import Record, releases
+from aipr_jax.piv.results.field_notes import field_findings
 
 _MOST_PAIRS, _MOST_HOLES = 10, 3  # that are described one by one
 
@@ -41,3 +42,4 @@ def findings(record: Record, items: str) -> Iterator[str]:
         )
     if len(holes) > _MOST_HOLES:
         yield "further, smaller holes are listed in velocity.json"
+    yield from field_findings(record)

@@ -24,7 +24,7 @@ from aipr_jax.piv.results.field_plots import draw_planes, draw_series
 from aipr_jax.piv.results.findings import findings
 from aipr_jax.piv.results.report_summary import Tracked, count_tracks, even_pairs, summary_rows
 from aipr_jax.piv.results.run_record import RECORD_FILE, essence
-from aipr_jax.piv.results.scene import Scene, build_scene, tracks_around
+from aipr_jax.piv.results.scene import Scene, build_scene, relative_pressure, tracks_around
 from aipr_jax.piv.results.series import SERIES_FILE, VELOCITY_RECORD, field_file, units_of
 from aipr_jax.piv.results.track_plots import draw_tracks
 from aipr_jax.velocimetry.derived import vorticity
@@ -154,6 +154,10 @@ def _fields(out: Path, record: Record) -> Iterator[Picture]:
     label = f"vorticity along each plane's third axis (1/{units.time})"
     yield "Its vorticity", draw_planes(field.grid, field.vectors, vorticity(field), units.length, label, signed=True)
     yield "Its uncertainty", magnitudes(field.vectors, field.sigma)
+    middle = pairs[len(pairs) // 2]["index"]
+    if (pressure := relative_pressure(own := read_field(field_file(out, middle)))) is not None:
+        shades, label = pressure[..., None].repeat(3, -1), "pressure about its median (Pa)"
+        yield f"Pressure of pair {middle}", draw_planes(own.grid, own.vectors, shades, units.length, label, signed=True)
     if len(pairs) > 1 and (out / SERIES_FILE).exists():
         with h5netcdf.File(out / SERIES_FILE) as file:
             mean, rms = (np.stack([file[f"{axis}_{kind}"][...] for axis in "uvw"], -1) for kind in ("mean", "rms"))

@@ -10,6 +10,7 @@ import numpy as np
 from aipr_jax.geometry.tracks import Tracks, track_spans
 from aipr_jax.io.records import Record, releases
 from aipr_jax.io.tracks import TracksSummary, iter_tracks, summarise_tracks, track_parts
+from aipr_jax.piv.results.field_notes import field_summary
 
 
 class Tracked(NamedTuple):
@@ -93,3 +94,4 @@ def _flow_summary(flow: Record) -> Iterator[tuple[str, str]]:
         yield "Pairs", f"{len(flow['pairs']):,} by {settings['technique']}; {settings['pairing']}; {timing}"
         counts = {flag: sum(pair["vectors"][flag] for pair in pairs) for flag in pairs[0]["vectors"]}
         yield "Vectors", ", ".join(f"{count / sum(counts.values()):.1%} {flag}" for flag, count in counts.items())
+        yield from field_summary(flow)

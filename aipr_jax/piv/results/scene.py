@@ -98,6 +98,13 @@ def speed_of(tracks: Tracks) -> np.ndarray:
     return np.full(len(tracks), np.nan) if tracks.velocity is None else np.linalg.norm(tracks.velocity, axis=1)
 
 
+def relative_pressure(field: VectorField) -> np.ndarray | None:
+    """(z, y, x) about its median, if the field has any."""
+    if field.pressure is None or not np.isfinite(field.pressure).any():
+        return None
+    return field.pressure - np.nanmedian(field.pressure)
+
+
 def _packed_tracks(tracks: Tracks, frame: int) -> Scene:
     """With a NaN between one track and the next, at which plotly lifts the pen."""
     starts = np.flatnonzero(np.diff(tracks.track)) + 1
@@ -117,8 +124,8 @@ def _quantities(field: VectorField) -> dict[str, np.ndarray]:
         **dict(zip("uvw", np.moveaxis(field.vectors, -1, 0), strict=True)),
         "rotation": np.sqrt(np.maximum(q_criterion(field), 0)),
     }
-    if (pressure := getattr(field, "pressure", None)) is not None and np.isfinite(pressure).any():
-        quantities = {"pressure": pressure - np.nanmedian(pressure)} | quantities
+    if (pressure := relative_pressure(field)) is not None:
+        quantities = {"pressure": pressure} | quantities
     return quantities
 
 
