@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from aipr_jax.fields.samples import (
+    REACH,
     as_measured,
     between,
     evenly_timed,
@@ -131,7 +133,10 @@ def field_from_tracks(
         max_shift: voxels, the limit of that matching.
     """
     choice, moved = _fit(tracks, frame, voxel, divergence_free, solids, untracked, max_shift)
-    flag = flag_nodes(moved.followed.paths, moved.followed.strays, moved.followed.lost, nodes, solids)
+    others = (abs(tracks.frame - frame - 0.5) < REACH + 1) & ~np.isin(tracks.track, moved.strangers)
+    others &= np.isfinite(tracks.position if tracks.acceleration is None else tracks.acceleration).all(1)
+    passed = KDTree(tracks.position[others], balanced_tree=False)
+    flag = flag_nodes(moved.followed.paths, moved.followed.strays, moved.followed.lost, nodes, solids, passed)
     field, acceleration = regress(choice, nodes, flag, solids), moved.first.acceleration
     if acceleration is None or np.isnan(acceleration).mean() > 0.5:
         dt = float(np.median(moved.second.t - moved.first.t))

@@ -59,11 +59,16 @@ def _filling(solids: Sequence[Solid], grid: Grid, spacing: float) -> np.ndarray:
 
 
 def flag_nodes(
-    paths: np.ndarray, strays: np.ndarray, lost: np.ndarray, grid: Grid, solids: Sequence[Solid]
+    paths: np.ndarray,
+    strays: np.ndarray,
+    lost: np.ndarray,
+    grid: Grid,
+    solids: Sequence[Solid],
+    passed: KDTree | None = None,
 ) -> np.ndarray:
     """(z, y, x) flags, from (k, n, 3) places that the matched particles pass, and the unmatched `strays`.
 
-    Those of them that are `lost` lie in holes, and outweigh the matches around.
+    Those of them that are `lost` lie in holes, and outweigh the matches around. `passed` is for `in_voids`.
     """
     nodes, spacing = node_points(grid).reshape(-1, 3), particle_spacing(paths[0])
     flag = _among(paths[0], nodes, spacing, solids)
@@ -75,7 +80,7 @@ def flag_nodes(
     empty = np.ones(grid.shape, bool)
     filling = _filling(solids, grid, spacing)
     for places in paths:
-        empty &= empty.any() and in_voids(np.r_[places, filling], strays, grid)
+        empty &= empty.any() and in_voids(np.r_[places, filling], strays, grid, passed)
     flag[empty.ravel()] = Flag.MASKED
     if len(lost):
         to_lost = KDTree(lost).query(nodes, distance_upper_bound=_FURTHEST * spacing, workers=-1)[0]

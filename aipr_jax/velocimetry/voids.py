@@ -15,14 +15,16 @@ _EMPTY_BALL, _VOID = 6.0, 19.0
 _CANDIDATE = 5 * _VOID  # summed over its balls, which overlap; less is not worth measuring
 _STRAYS = 0.25  # of what a ball should hold: with more unmatched particles than that, it is not empty
 _BESIDE_A_VOID = 0.6  # of the true seeding, as the particles at its edge show it
+_CORE = 0.5  # of a ball's radius, within which no track may pass
 _TOO_CLOSE = 2.3  # lattice steps from a particle's cell; the smallest empty ball has a radius of 2.8
 _RIM = 0.75  # of the widest ball's radius: how far around the centres a void's volume is counted
 
 
-def in_voids(places: np.ndarray, strays: np.ndarray, grid: Grid) -> np.ndarray:
+def in_voids(places: np.ndarray, strays: np.ndarray, grid: Grid, passed: KDTree | None = None) -> np.ndarray:
     """(z, y, x) which nodes lie in a void between the `places` of matched particles.
 
-    `strays` are the unmatched ones of both frames, some of which are ghosts and may lie anywhere.
+    `strays` are the unmatched ones of both frames, some of which are ghosts and may lie anywhere. Where tracks
+    have `passed` in other frames, there is fluid, however thinly it is seeded.
     """
     tree, spacing, (x, y, z) = KDTree(places), particle_spacing(places), grid.bounds
     lattice = Grid.from_bounds(x, y, z, min(_LATTICE * spacing, np.ptp(grid.bounds, axis=1).min()))
@@ -40,6 +42,8 @@ def in_voids(places: np.ndarray, strays: np.ndarray, grid: Grid) -> np.ndarray:
     empty = expected > _EMPTY_BALL
     held = KDTree(strays).query_ball_point(centres[empty], room[empty], return_length=True, workers=-1)
     empty[empty] = held / 2 < _STRAYS * expected[empty]
+    if passed is not None:
+        empty[empty] = passed.query(centres[empty], distance_upper_bound=widest, workers=-1)[0] > _CORE * room[empty]
     is_centre[is_centre] = empty
     labels = ndimage.label(is_centre, np.ones((3, 3, 3)))[0][is_centre]
     if not (large := np.bincount(labels, expected[empty])[labels] > _CANDIDATE).any():

@@ -128,5 +128,5 @@ def test_pressure_is_in_pascals_and_withheld_with_its_reason(whole, tmp_path, ca
     assert data.pressure[0].isnull().all() and abs(data.v[0].median() + 20) < 1
     assert_allclose(aipr_jax.read_field(tmp_path / "velocity_000115.vtkhdf").pressure, data.pressure[1])
     said, record = capsys.readouterr(), json.loads((tmp_path / "velocity.json").read_text())
-    assert "given in 1 of 3 pairs" in said.out
+    assert "no pressure in 2 of 3 pairs (105, 125): buoyancy" in said.err and "given in 1 of 3 pairs" in said.out
     assert record["pairs"][0]["pressure"]["doubt"] == "buoyancy" and record["pairs"][0]["divergence_free"]

@@ -121,6 +121,14 @@ def test_specks_and_wrong_tracks_give_no_vectors_and_an_empty_body_is_masked():
     assert measured.mean() > 0.6 and abs(field.vectors[measured] - [3, 0, 0]).max() < 0.5
 
 
+def test_thinly_seeded_fluid_is_no_body_where_other_frames_tracks_pass():
+    def is_seeded(p):
+        return (np.hypot(*p[:, 1:].T) > 18) | (np.arange(len(p)) % 4 == 0)
+
+    field, nodes, _ = measure(through(hard.uniform(8, 0, 0), fluid=is_seeded))
+    assert np.isfinite(field.vectors[np.hypot(nodes[..., 1], nodes[..., 2]) < 14]).mean() > 0.7
+
+
 def test_nothing_is_smoothed_across_a_plate():
     def flow(p):
         return 3 * np.sign(p[..., 1:2] - 1) * hard.ALONG
