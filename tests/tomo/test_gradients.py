@@ -88,6 +88,33 @@ def test_cleaning(rig):
     assert np.isfinite(gradient).all() and np.vdot(gradient, peak) == pytest.approx(float(change), rel=0.01)
 
 
+def test_plain_grad_knows_the_values_that_set_shapes():
+    one = ap.Particles(np.zeros((1, 3)), np.ones(1))
+    slope = jax.grad(lambda sigma: ap.render_volume(one, GRID, sigma).sum())(1.1)
+    assert float(slope) == pytest.approx(3 * (2 * np.pi) ** 1.5 * 1.1**2, rel=0.01)
+
+
+@pytest.mark.long
+def test_plain_grad_through_a_symmetric_rig_with_a_solid():
+    """Its rays lie on the interpolation's kinks."""
+    volume, weights = ap.render_volume(SCENE.particles, GRID), np.roll(SCENE.images, (1, 1), (1, 2)) / 800
+    shadows = ap.cast_shadows([ap.Solid.box((-5, 5), (-5, 5), (-9, -3))], CAMERAS, GRID, SHAPE)
+
+    def overlap(shift):
+        projector = ap.make_projector([CAMERAS[0].shifted(shift), *CAMERAS[1:]], GRID, SHAPE, shadows=shadows)
+        return (ap.project(volume, projector) * weights).sum()
+
+    assert_allclose(jax.grad(overlap)(jnp.zeros(2)), differences(overlap, np.zeros(2), 0.005), rtol=0.02)
+
+
+def test_several_rigs_at_once_have_a_volume_each():
+    def volume(shift):
+        cameras = [camera.shifted(shift) for camera in CAMERAS]
+        return ap.sf_mart(SCENE.images, ap.make_projector(cameras, GRID, SHAPE, near=CAMERAS))
+
+    assert jax.eval_shape(jax.vmap(volume), np.zeros((5, 2), "f")).shape == (5, *GRID.shape)
+
+
 def test_jit_needs_near_cameras():
     with pytest.raises(ap.InputError, match="needs near="):
         jax.eval_shape(lambda cameras: ap.make_projector(cameras, GRID, SHAPE), CAMERAS)
