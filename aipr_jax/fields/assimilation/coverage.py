@@ -12,15 +12,17 @@ from aipr_jax.geometry.vectors import node_points
 
 SPACING = 2.4  # cells between particles. The equations recover eddies of about half the size that particles resolve
 ENOUGH = 0.25  # of the usual seeding. It is a half at a flat edge of the particles, and this 0.7 spacings beyond
+_HOLLOW = 3.0, 0.4  # cells over which hollows are blurred, and what that leaves at a rounded surface
 _THIN = 1.5 * SPACING  # a solid is thin if it parts fluid from fluid this near
 
 
 class Fluid(NamedTuple):
-    """Flags on the (z, y, x) cells of a region."""
+    """On the (z, y, x) cells of a region."""
 
     region: Grid
     is_seeded: np.ndarray
     is_open: np.ndarray  # neither in a solid nor beside a thin one
+    hollowness: np.ndarray  # of the cells that are both
 
 
 def seeding(points: np.ndarray, grid: Grid, width: float = SPACING, weights: np.ndarray | None = None) -> np.ndarray:
@@ -34,6 +36,17 @@ def read(values: np.ndarray, grid: Grid, points: np.ndarray) -> np.ndarray:
     """(z, y, x) values on a grid, interpolated at (..., 3) points."""
     at = np.moveaxis(grid.to_voxels(points), -1, 0)[::-1]
     return np.asarray(ndimage.map_coordinates(values, at, order=1, mode="nearest"))
+
+
+def hollowness(filled: np.ndarray) -> np.ndarray:
+    """(z, y, x) a smooth function that is about one at the hollows among the `filled` cells, and dies away from them.
+
+    The faces of the box around those cells are no hollows: the fluid may well go on there.
+    """
+    (box,) = ndimage.find_objects(filled.astype(int)) or [tuple(map(slice, 3 * [0], filled.shape))]
+    around = [(own.start, count - own.stop) for own, count in zip(box, filled.shape, strict=True)]
+    near = ndimage.gaussian_filter(np.pad(~filled[box], around, "edge").astype(np.float32), _HOLLOW[0], truncate=5)
+    return np.asarray((near / _HOLLOW[1]) ** 3)
 
 
 def beside_thin_solids(points: np.ndarray, solids: Sequence[Solid], seeded: np.ndarray, grid: Grid) -> np.ndarray:

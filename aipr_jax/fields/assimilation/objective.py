@@ -30,16 +30,23 @@ Vector = Sequence[jax.Array]
 class Unknowns(NamedTuple):
     """Scaled so that J curves about equally along each."""
 
-    flow: jax.Array  # (b, 3, mz, my, mx) for each polynomial, component of the potential and mode
+    parts: tuple[jax.Array, ...]  # each (b, 3, mz, my, mx): polynomials, components of the potential, and modes
     viscosity: jax.Array  # ()
+
+
+class Part(NamedTuple):
+    """One term of the potential: the first few modes along each axis, times an envelope."""
+
+    shaping: jax.Array  # (b, b, mz, my, mx) takes its unknowns to the modes' amplitudes
+    prior: jax.Array  # (b, mz, my, mx) its |w|² is this times the squares of its unknowns
+    envelope: jax.Array  # (z, y, x), or ()
 
 
 class Problem(NamedTuple):
     axes: tuple[Axis, ...]  # x, y, z
     value: jax.Array  # (frames, b) the polynomials at each frame
     slope: jax.Array  # (b, b) takes their coefficients to those of the time derivative
-    shaping: jax.Array  # (b, b, mz, my, mx) takes `Unknowns.flow` to the potential's amplitudes
-    prior: jax.Array  # (b, mz, my, mx) |w|² is this times the squares of `Unknowns.flow`
+    parts: tuple[Part, ...]
     viscosity: jax.Array  # (2,) it is the first plus the second times `Unknowns.viscosity`
     places: jax.Array  # (frames, n, 3) of the particles
     velocities: jax.Array  # (frames, n, 3)
@@ -98,8 +105,12 @@ def objective(unknowns: Unknowns, problem: Problem) -> tuple[jax.Array, Outcome]
     def at_frames(v: Vector) -> Vector:
         return [_along(problem.value, own, 0) for own in v]
 
-    potential = _along(problem.shaping, unknowns.flow, 0)
-    velocity = curl([_along_each(modes, potential[:, n]) for n in range(3)])
+    def on_nodes(part: Part, scaled: jax.Array) -> Vector:
+        amplitudes = _along(part.shaping, scaled, 0)
+        first = [matrix[:, :count] for matrix, count in zip(modes, scaled.shape[:1:-1], strict=True)]
+        return [part.envelope * _along_each(first, amplitudes[:, n]) for n in range(3)]
+
+    velocity = curl([sum(terms) for terms in zip(*map(on_nodes, problem.parts, unknowns.parts), strict=True)])
     splines = at_frames([_along_each(to_spline, own) for own in velocity])
     predicted = jnp.stack([jax.vmap(_read_spline)(own, problem.places) for own in splines], -1)
     misfit = (problem.weights * (predicted - problem.velocities) ** 2).sum(-1)
@@ -111,7 +122,7 @@ def objective(unknowns: Unknowns, problem: Problem) -> tuple[jax.Array, Outcome]
         for own, friction, (i, j) in zip(velocity, curl(vorticity), cycle, strict=True)
     ]
     total = (
-        (problem.prior[:, None] * unknowns.flow**2).sum()
+        sum((part.prior[:, None] * own**2).sum() for part, own in zip(problem.parts, unknowns.parts, strict=True))
         + (problem.tolerance * jnp.log1p(misfit / problem.tolerance)).sum()
         + sum((_along_each(filters, problem.equations * own) ** 2).sum() for own in curl(force))
     )

@@ -50,9 +50,9 @@ def integrate(force: np.ndarray, weight: np.ndarray, step: float) -> tuple[np.nd
     for axis in range(3):
         weights.append(np.minimum(*_ends(weight, axis)).astype(np.float32))
         own = np.where(inside, force[..., 2 - axis], np.nan)
-        middle = sum(_ends(own, axis)) / 2
-        bend = np.nan_to_num(ndimage.correlate1d(middle, [1, -2, 1], axis, mode="constant", cval=np.nan))
-        rises.append(-step * np.nan_to_num(middle - bend / 12))  # exact for a cubic, away from boundaries
+        bends = np.stack(_ends(ndimage.correlate1d(own, [1, -2, 1], axis, mode="constant", cval=np.nan), axis))
+        bend = np.nansum(bends, 0) / np.isfinite(bends).sum(0, np.float32).clip(1)
+        rises.append(-step * np.nan_to_num(sum(_ends(own, axis)) / 2 - bend / 12))  # exact for a cubic pressure
 
     def normal(flat: np.ndarray) -> np.ndarray:
         p = flat.reshape(weight.shape)

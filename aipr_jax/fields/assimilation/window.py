@@ -6,7 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from aipr_jax.fields.assimilation.coverage import ENOUGH, SPACING, Fluid, beside_thin_solids, open_fluid, read, seeding
+from aipr_jax.fields.assimilation.coverage import (
+    ENOUGH,
+    SPACING,
+    Fluid,
+    beside_thin_solids,
+    hollowness,
+    open_fluid,
+    read,
+    seeding,
+)
+from aipr_jax.fields.assimilation.fitter import Fitter
 from aipr_jax.fields.assimilation.joining import Motion, motion_at
 from aipr_jax.fields.assimilation.ladder import fit_tile
 from aipr_jax.fields.assimilation.pressure import integrate, inverse_laplacian, largest_piece
@@ -55,7 +65,8 @@ class Window:
         seeded = ndimage.uniform_filter1d(seeded, 3, 0, mode="nearest")
         self.seeded, usual = seeded, seeded.mean(0)
         self.is_open = open_fluid(lattice, solids, usual, region)
-        fluid = Fluid(region, usual > ENOUGH, open_fluid(region, solids, usual, region))
+        is_seeded, is_open = usual > ENOUGH, open_fluid(region, solids, usual, region)
+        fluid = Fluid(region, is_seeded, is_open, hollowness(is_seeded & is_open))
         rows = rows[~within(solids, rows.position) & ~beside_thin_solids(rows.position, solids, usual, region)]
         numbers, which = np.unique(rows.track, return_inverse=True)
         left_out = (np.random.default_rng(0).permutation(len(numbers)) < LEFT_OUT * len(numbers))[which]
@@ -65,13 +76,16 @@ class Window:
         tiles = [(tile, own) for tile, own in tiles if own.sum() >= FEWEST * frames and left_out[own].any()]
         most = max((np.bincount(rows.frame[own]).max() for _, own in tiles), default=1)
         room = int(np.ceil(1.25 ** np.ceil(np.log(most) / np.log(1.25))))  # so that windows too share a compilation
-        self.fits = [fit_tile(tile, rows[own], left_out[own], fluid, frames, viscosity, room) for tile, own in tiles]
+        self.fits = [
+            fit_tile(tile, Fitter(tile, rows[own], fluid, frames, room), left_out[own], viscosity)
+            for tile, own in tiles
+        ]
 
         misses, best = np.full((len(rows), 3), np.nan), np.zeros(len(rows))
         for fit, (tile, own) in zip(self.fits, tiles, strict=True):
             weight = own * tile.weight_at(rows.position)
             misses[weight > best], best = fit.misses[(weight > best)[own]], np.maximum(best, weight)
-        self.errors = fit_errors(rows, left_out, misses, region, frames) if self.fits else None
+        self.errors = fit_errors(rows, left_out, misses, fluid, frames) if self.fits else None
 
     def _solve(self, time: float) -> tuple[Motion, np.ndarray, np.ndarray, np.ndarray]:
         """The motion, where it is known, the velocity's variance, and the weight of the forces for the pressure."""
