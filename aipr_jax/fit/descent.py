@@ -18,6 +18,7 @@ from aipr_jax.fit.model import (
     residual_of,
     sharpen,
     stiffness,
+    streaked,
     volume_terms,
 )
 from aipr_jax.fit.spots import SpotMoments, SpotWindows, draw, place_spots, read
@@ -85,9 +86,11 @@ def _project(particles: Unknowns, priors: Priors, frame: Frame, optics: Optics, 
         pixel = materialise(jnp.where(hidden, _OUT_OF_VIEW, pixel))
     place = materialise(volume_terms(particles.position, frame.box))
     sigma = jnp.exp(polynomial(optics.sigma, place))
-    tilt = _within(polynomial(optics.tilt, place), MOST_TILT * frame.tilted)
+    tilt = _within(polynomial(optics.tilt, place), MOST_TILT)
+    sigma, tilt, dimming = streaked(*materialise((sigma, tilt, _dot(slope.swapaxes(0, 1), priors.streak))))
+    tilt = _within(tilt, MOST_TILT * frame.tilted)
     image_shape = tuple(side - 2 * frame.window for side in frame.signal.shape)
-    gain = jnp.exp(polynomial(optics.gain, image_terms(pixel, image_shape)))
+    gain = dimming * jnp.exp(polynomial(optics.gain, image_terms(pixel, image_shape)))
     visible = jax.vmap(nearest)(frame.visible, *(pixel + frame.window))
     sigma, tilt, gain, visible = materialise((sigma, tilt, gain, visible))
     # Never quite zero: a particle that one camera sees must not slide along its line of sight.

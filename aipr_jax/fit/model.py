@@ -6,7 +6,7 @@ It minimises, over all particles i and cameras c,
 
 where r is a camera's image less the sum of its spots, G a blur and k the sharpening; m is the variance of a pixel's
 error, and s₁ to s₃ are the spreads in `Optics`. A spot peaks at brightness × gain × exp(flicker − 0.7 size), has the
-camera's shape at the particle's place, widened by exp(size), and lies `disparity` beside the particle's projection.
+camera's shape at the particle's place, widened by exp(size), and drawn out by its `streak`, and lies `disparity` beside the particle's projection.
 This is iterative particle reconstruction (Wieneke 2013) with an optical transfer function (Schanz and others 2013),
 but all particles move at once, down the gradient.
 
@@ -128,6 +128,15 @@ def image_terms(pixel: Any, image_shape: tuple[int, ...]) -> list[Any]:
     """The quadratic terms of (2, ...) pixel positions, scaled to −1..1 over the image."""
     u, v = ((2 * pixel[axis] / image_shape[-1 - axis] - 1).clip(-1, 1) for axis in range(2))
     return [u * 0 + 1, u, v, u * u - 1 / 3, u * v, v * v - 1 / 3]
+
+
+def streaked(sigma: Any, tilt: Any, streak: Any) -> tuple[Any, Any, Any]:
+    """The widths and tilt, as in `Optics`, of spots with a (2, ...) streak in pixels; and the factor on their peaks."""
+    along = streak / sigma
+    pull = along - tilt * along[::-1]
+    stretch = 1 + along[0] * pull[0] + along[1] * pull[1]
+    wider = (1 - pull**2 / stretch) ** -0.5
+    return sigma * wider, (tilt + pull[0] * pull[1] / stretch) * wider[0] * wider[1], stretch**-0.5
 
 
 def residual_of(model: Array, frame: Frame) -> Array:

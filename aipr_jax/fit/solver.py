@@ -15,11 +15,13 @@ from aipr_jax.fit.descent import StepRule
 from aipr_jax.fit.evidence import model_error, needed_by_every_camera, survivors, uncertainty
 from aipr_jax.fit.ghosts import describe
 from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, learn_shifts, learn_spreads
-from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, volume_terms
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, streaked, volume_terms
 from aipr_jax.fit.population import in_memory_order, merge, propose
 from aipr_jax.fit.rig import FitRig, suited_to, window_for
 from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, Round, plan_round
 from aipr_jax.fit.state import State, settle
+from aipr_jax.fit.streaks import like_neighbours
+from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.particles import Particles
 
 log = logging.getLogger(__name__)
@@ -142,10 +144,16 @@ def _prune(fit: Fit, keep: np.ndarray, rule: StepRule, misfit: float | None = No
 
 def _shapes(fit: Fit, optics: Optics) -> tuple[np.ndarray, np.ndarray]:
     """(2, cameras, k) whole widths along columns and rows, and (cameras, k) tilts, at some of the particles."""
-    position = fit.particles.position[:, :: 1 + len(fit.particles.brightness) // 500]
-    terms = np.stack(volume_terms(position if position.size else fit.rig.box.mean(1)[:, None], fit.rig.box))
-    tilt = (optics.tilt @ terms).clip(-0.9, 0.9)
-    return np.exp(optics.sigma @ terms) / np.sqrt(1 - tilt**2), tilt
+    some = fit.particles.take(slice(None, None, 1 + len(fit.particles.brightness) // 500))
+    position, streak = (
+        (some.position, some.streak) if some.hold.size else (fit.rig.box.mean(1)[:, None], np.zeros((3, 1)))
+    )
+    terms = np.stack(volume_terms(position, fit.rig.box))
+    sigma, tilt = np.exp(optics.sigma @ terms), (optics.tilt @ terms).clip(-0.9, 0.9)
+    if streak.any():
+        slopes = np.stack([Camera(*own).jacobian(np.zeros(3)) for own in zip(*fit.rig.cameras, strict=True)], 1)
+        sigma, tilt, _ = streaked(sigma, tilt, slopes @ streak)
+    return sigma / np.sqrt(1 - tilt**2), tilt
 
 
 def _with_optics(fit: Fit, optics: Optics) -> Fit:
@@ -167,7 +175,7 @@ def step(fit: Fit, plan: Round | None = None) -> Fit:
     most = int(plan.share * max(rig.expected_count, 1000))
     search = plan.seed_level, plan.per_line, most, fit.identities
     new = propose(residual, fit.frame, fit.optics, rig, np.asarray(fit.lit), *search)
-    fit = _descend(fit, in_memory_order(fit.particles.joined(new), rig), plan.rule)
+    fit = _descend(fit, in_memory_order(fit.particles.joined(like_neighbours(new, fit.particles)), rig), plan.rule)
     fit = _prune(fit, _survivors(fit, plan.strictness), plan.mend, misfit)
     fit, state = replace(fit, rounds=number, identities=fit.identities + len(new.brightness)), _state(fit)
     log.debug("round %d: %d particles, residual %.4f", number, len(state.particles.brightness), state.misfit_share)

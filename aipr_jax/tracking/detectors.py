@@ -12,6 +12,7 @@ from aipr_jax.errors import InputError
 from aipr_jax.fit.model import FitParticles, Frame
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.solver import Status, finished, result, start, step
+from aipr_jax.fit.streaks import NO_EXPOSURE
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.blobs import ImageBlobs
 from aipr_jax.parallel import in_threads
@@ -103,16 +104,19 @@ class JointDetector(Detector):
 
     def _detect(self, frame: int, prepared: Any, expected: Sequence[Expected], earlier: Detections) -> _Finding:
         rig, canvases, lit, shifts = prepared
-        optics = (self._carried.optics if self._carried else rig.first_optics())._replace(shift=shifts)
+        optics, exposure = (
+            (self._carried.optics, self._carried.exposure) if self._carried else (rig.first_optics(), NO_EXPOSURE)
+        )
+        optics = optics._replace(shift=shifts)
         if expected and self._carried:
-            guess = first_guess(expected, earlier)
+            guess = first_guess(expected, earlier, exposure)
             guess = guess.joined(self._fringes[frame]) if frame in self._fringes else guess
             fit = fit_warm(rig, canvases, lit, self._carried._replace(optics=optics), guess)
         else:
             fit = start(rig, canvases, lit, optics=optics)
             while not finished(fit):
                 fit = step(fit)
-        fitted, self._carried = result(fit), carried_from(fit, canvases)
+        fitted, self._carried = result(fit), carried_from(fit, canvases, exposure)
         self._fringes[frame], found = (
             fitted.fringe._replace(hold=0 * fitted.fringe.hold),
             self.fitter.found(fitted, rig),
@@ -138,10 +142,9 @@ class BlobDetector(Detector):
         def support(position: np.ndarray, variance: np.ndarray) -> np.ndarray:
             return np.prod([np.ones(len(position)), *(own.support(position, variance) for own in expected)], 0)
 
-        matches, factor = match_expected(self._pools[frame], support)
-        found, ghost = self.matcher.found(prepared[0], prepared[1], matches), matches.ghost_chance.clip(1e-6)
-        # The tracks' word is taken out again, or the linking would hear its own echo.
-        return found, (1 - ghost) / (1 - ghost + factor * ghost), found.particles.intensity[:, None]
+        matches, real = match_expected(self._pools[frame], support)
+        found = self.matcher.found(prepared[0], prepared[1], matches)
+        return found, real, found.particles.intensity[:, None]
 
 
 def make_detector(method: Reconstructor, read: Callable[[int], np.ndarray]) -> Detector:

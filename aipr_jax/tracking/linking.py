@@ -172,13 +172,3 @@ def continued(ahead: Histories, found: Detections, spacing: float, box: np.ndarr
     missed = missed._replace(place=place, parent=which, chance=waiting[which], gap=missed.gap + 1)
     new = _new(found, left_over[places:])
     return detected.joined(missed, new.take(new.chance > _NEGLIGIBLE)), lost - waiting
-
-
-def carries_on(ahead: Histories, now: Histories) -> bool:
-    """Whether the particles that plainly move were found again. They are not after a dropped or a misplaced frame."""
-    speed, variance = (ahead.motion.velocity**2).sum(1), ahead.motion.variance().sum(1)
-    weight = ahead.chance * (ahead.age > 1) * (ahead.gap == 0) * (speed > 9 * variance)
-    went_on = now.take((now.parent >= 0) & (now.gap == 0))
-    miss = ((went_on.motion.position - ahead.motion.position[went_on.parent]) ** 2).sum(1)
-    hit = went_on.chance @ ((weight[went_on.parent] > 0) & (miss < speed[went_on.parent] / 9))
-    return weight.sum() < _FEWEST or hit > 0.2 * weight.sum()

@@ -14,8 +14,13 @@ from aipr_jax.reconstruction.verdict import is_sound
 from aipr_jax.tracking.detectors import make_detector
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.tracking.sweeps import Stretch, lengths, sweep_stretch
+from aipr_jax.velocimetry.pairs import FramePair, Matches
+from aipr_jax.velocimetry.specks import find_specks
 
 _SHORTEST = 3  # detections: two may pair by chance
+_BEYOND_CHANCE = 6  # successive frames
+_LASTING_DOUBT = 0.15  # share of one frame's doubt that a track does not dispel; measured on synthetic recordings
+_STILL = 2.0  # pixels that a speck may seem to move in all its frames, or in a dozen
 _LIKELY = 0.7  # chance, by one frame's images, from which a particle without a track is listed
 
 
@@ -34,6 +39,31 @@ class TrackedStretch(NamedTuple):
     failed: dict[int, InputError]
 
 
+def _specks(stretch: Stretch) -> np.ndarray:
+    """By track number: which stay in one place while the fluid around them moves, as dirt on a window does."""
+    frames = sorted(stretch.linked)
+    track = np.concatenate([stretch.linked[frame].track for frame in frames])
+    position = np.concatenate([stretch.found[frame].position for frame in frames])
+    time = np.repeat(frames, [len(stretch.linked[frame].track) for frame in frames])
+    count = np.maximum(np.bincount(track), 1)
+    time = time - (np.bincount(track, time) / count)[track]
+    spread = np.maximum(np.bincount(track, time**2), 1e-9)
+    velocity = np.stack([np.bincount(track, time * own) / spread for own in position.T], 1)
+    unjudged, is_speck = (
+        (count >= _SHORTEST) & (np.linalg.norm(velocity, axis=1) * count.clip(max=12) < _STILL),
+        count < 0,
+    )
+    for frame in frames:
+        own = np.flatnonzero(count[stretch.linked[frame].track] >= _SHORTEST)
+        if unjudged[numbers := stretch.linked[frame].track[own]].any():
+            start, rows = stretch.found[frame].position[own], np.arange(len(own))
+            is_speck[numbers] |= unjudged[numbers] & find_specks(
+                FramePair(start, start + velocity[numbers]), Matches(rows, rows)
+            )
+            unjudged[numbers] = False
+    return is_speck
+
+
 def believed(stretch: Stretch, box: np.ndarray) -> dict[int, np.ndarray]:
     """By frame, a mask of the detections in tracks. A pair counts if time or the (3, 2) `box` allowed no more."""
     length, last = lengths(stretch), len(stretch.linked) - 1
@@ -42,11 +72,16 @@ def believed(stretch: Stretch, box: np.ndarray) -> dict[int, np.ndarray]:
         numbers, (start, end) = stretch.shared(frame, frame + 1), stretch.steps(frame, frame + 1)
         before, after = (((own < box[:, 0]) | (own > box[:, 1])).any(1) for own in (2 * start - end, 2 * end - start))
         is_track[numbers] |= (before | (frame == 0)) & (after | (frame + 1 == last))
-    return {frame: is_track[own.track] & (own.real > 0.5) for frame, own in stretch.linked.items()}
+    is_track &= ~_specks(stretch)
+    # Among many breaks, a few frames may follow one another by chance, at a wrong pace.
+    piece = np.searchsorted(sorted(stretch.breaks), np.arange(last + 1))
+    is_long = np.bincount(piece)[piece] >= min(_SHORTEST + len(stretch.breaks), _BEYOND_CHANCE) * bool(stretch.breaks)
+    return {frame: is_track[own.track] & (own.real > 0.5) & is_long[frame] for frame, own in stretch.linked.items()}
 
 
 def ghost_chances(stretch: Stretch, frame: int) -> np.ndarray:
-    return 1 - stretch.linked[frame].real
+    """(n,) that a tracked detection is a ghost, or over a pixel off."""
+    return 1 - stretch.linked[frame].real * (1 - _LASTING_DOUBT * (1 - stretch.found[frame].real))
 
 
 def _with_gaps(rows: Tracks) -> Tracks:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from aipr_jax.tracking.breaks import judge_step
 from aipr_jax.tracking.detectors import Detector
 from aipr_jax.tracking.hindsight import Linked, Trace, decide
 from aipr_jax.tracking.launching import Steps, foreseen_steps, launch, matched_steps
@@ -17,7 +18,6 @@ from aipr_jax.tracking.linking import (
     Detections,
     Expected,
     Histories,
-    carries_on,
     continued,
     expected_of,
     first_histories,
@@ -41,6 +41,7 @@ class Stretch:
     expected: dict[tuple[int, int], Expected] = field(default_factory=dict)  # by frame and direction
     final: set[int] = field(default_factory=set)
     breaks: set[int] = field(default_factory=set)  # frames that the particles' paths do not go on from
+    sure: set[int] = field(default_factory=set)  # frames of which that is settled, one way or the other
 
     def shared(self, start: int, end: int) -> np.ndarray:
         """The numbers of the tracks in both frames, in the order of `steps`."""
@@ -75,7 +76,6 @@ def _sweep(
             stretch.final |= {frame} if is_final else set()
         return stretch.found[frame]
 
-    stretch.breaks = set()
     for frame in order:
         if histories is None:
             histories = first_histories(visit(frame))
@@ -84,19 +84,20 @@ def _sweep(
         before = stretch.found[frame - order.step]
         spacing = _spacing(before) if len(before.real) > 2 else spacing
         steps = max(foreseen_steps(histories), known[frame], key=lambda own: len(own.start))
-        if not steps.are_enough:
-            steps, found = matched_steps(before, found := visit(frame), max_shift), found
-            ahead = predicted(histories := launch(histories, steps, spacing))
+        # With nothing known of the flow, the frame must be seen first.
+        found = None if steps.are_enough else visit(frame)
+        steps = matched_steps(before, found, max_shift) if found else steps
+        ahead, pair = predicted(histories := launch(histories, steps, spacing)), min(frame, frame - order.step)
+        if pair not in stretch.sure or pair not in stretch.breaks:
             stretch.expected[frame, order.step] = expected_of(ahead, spacing)
-        else:
-            ahead = predicted(histories := launch(histories, steps, spacing))
-            stretch.expected[frame, order.step] = expected_of(ahead, spacing)
-            found = visit(frame)
-        ahead = in_step(ahead, found)
-        now, ended = continued(ahead, found, spacing, detector.box)
-        if len(found.real) and not carries_on(ahead, now):
-            stretch.breaks.add(min(frame, frame - order.step))
-            del stretch.expected[frame, order.step]
+        found = found or visit(frame)
+        now, ended = continued(in_step(ahead, found), found, spacing, detector.box)
+        if len(found.real) and pair not in stretch.sure:
+            verdict = judge_step(ahead, now)
+            stretch.breaks = stretch.breaks - {pair} if verdict.goes_on else stretch.breaks | {pair}
+            stretch.sure |= {pair} if verdict.is_sure else set()
+        if pair in stretch.breaks:
+            stretch.expected.pop((frame, order.step), None)
             now, ended = first_histories(found), histories.chance
         traces.append(Trace.of(histories, ended))
         histories = now

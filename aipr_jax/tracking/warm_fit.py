@@ -13,6 +13,7 @@ from aipr_jax.fit.population import in_memory_order
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.schedule import Round
 from aipr_jax.fit.solver import Fit, Status, finished, start, step
+from aipr_jax.fit.streaks import learn_exposure, streak_of
 from aipr_jax.tracking.linking import Detections, Expected
 
 # Set by trial on synthetic recordings.
@@ -30,6 +31,7 @@ class Carried(NamedTuple):
 
     optics: Optics
     misfit: float
+    exposure: float  # over the time between frames
     background: Array  # (cameras, rows, columns) that the cleaning had left, or taken too much
 
 
@@ -45,13 +47,14 @@ class _Guess(NamedTuple):
     looks: np.ndarray
     hold: np.ndarray  # (n,) as in `FitParticles`
     pull: np.ndarray  # (n, 3) that times the anchor
+    velocity: np.ndarray  # (n, 3)
     kept: np.ndarray  # (n,)
 
 
 def _with_expected(guess: _Guess, expected: Expected) -> _Guess:
     """Each expected particle bears out one that is there, or is added."""
     firmness, is_new = 1 / (_LOOSENESS * expected.variance.mean(1)), np.ones(len(expected.chance), bool)
-    hold, pull, kept = guess.hold.copy(), guess.pull.copy(), guess.kept.copy()
+    hold, pull, velocity, kept = (array.copy() for array in guess[3:])
     near, odds = expected.nearest(guess.position, guess.variance)
     near, odds = near[np.arange(len(near)), odds.argmax(1)], odds.max(1)
     borne = np.argsort(-odds)[: (odds > _SUPPORTED).sum()]
@@ -59,7 +62,7 @@ def _with_expected(guess: _Guess, expected: Expected) -> _Guess:
     borne = borne[best]
     hold[borne] += firmness[by]
     pull[borne] += firmness[by, None] * expected.position[by]
-    kept[borne], is_new[by] = True, False
+    velocity[borne], kept[borne], is_new[by] = expected.velocity[by], True, False
     new = np.flatnonzero(is_new & (expected.chance > _TRIED) & (expected.variance.sum(1) < _WIDEST**2))
     position, looks, firmness = (
         expected.position[new],
@@ -67,30 +70,49 @@ def _with_expected(guess: _Guess, expected: Expected) -> _Guess:
         firmness[new] * (expected.chance[new] > _HELD),
     )
     looks[:, 0] *= np.sqrt(expected.chance[new])
-    added = _Guess(position, expected.variance[new], looks, firmness, firmness[:, None] * position, new >= 0)
-    return _Guess(*map(np.concatenate, zip(guess._replace(hold=hold, pull=pull, kept=kept), added, strict=True)))
+    added = _Guess(
+        position,
+        expected.variance[new],
+        looks,
+        firmness,
+        firmness[:, None] * position,
+        expected.velocity[new],
+        new >= 0,
+    )
+    return _Guess(
+        *map(
+            np.concatenate, zip(guess._replace(hold=hold, pull=pull, velocity=velocity, kept=kept), added, strict=True)
+        )
+    )
 
 
-def first_guess(expected: Sequence[Expected], earlier: Detections) -> FitParticles:
+def first_guess(expected: Sequence[Expected], earlier: Detections, exposure: float) -> FitParticles:
     """What was found before and is borne out, and what is expected and not yet there. Ghosts are so left behind."""
     none = np.zeros(earlier.position.shape)
-    guess = _Guess(earlier.position, earlier.sigma**2, earlier.looks, none[:, 0], none, earlier.real > _SURE)
+    guess = _Guess(earlier.position, earlier.sigma**2, earlier.looks, none[:, 0], none, none, earlier.real > _SURE)
     for own in expected:
         guess = _with_expected(guess, own)
-    position, _, looks, hold, pull, _ = (np.float32(array[guess.kept].T) for array in guess)
+    position, _, looks, hold, pull, velocity, _ = (np.float32(array[guess.kept].T) for array in guess)
     particles = FitParticles.plain(position, looks[0] * np.exp(SIZE_DIMMING * looks[1]), len(looks) - 2)
     anchor = np.where(hold > 0, pull / np.maximum(hold, 1e-30), position)
-    return particles._replace(size=looks[1], flicker=looks[2:], anchor=anchor, hold=hold)
+    return particles._replace(
+        size=looks[1], flicker=looks[2:], anchor=anchor, hold=hold, streak=streak_of(velocity, exposure)
+    )
 
 
 def _inner(frame: Frame) -> tuple[slice, ...]:
     return slice(None), *[slice(frame.window, -frame.window)] * 2
 
 
-def carried_from(fit: Fit, cleaned: Frame) -> Carried:
-    """`cleaned` is the frame that the fit began with."""
+def carried_from(fit: Fit, cleaned: Frame, exposure: float) -> Carried:
+    """From the frame and the exposure that the fit began with."""
     assert fit.state is not None
-    return Carried(fit.optics, fit.state.misfit, fit.frame.signal[_inner(fit.frame)] - cleaned.signal[_inner(cleaned)])
+    return Carried(
+        fit.optics,
+        fit.state.misfit,
+        learn_exposure(fit.state, exposure),
+        fit.frame.signal[_inner(fit.frame)] - cleaned.signal[_inner(cleaned)],
+    )
 
 
 def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: FitParticles) -> Fit:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import isotonic_regression
+from scipy.spatial import KDTree
 
 from aipr_jax.geometry.doubles import doubles
 from aipr_jax.geometry.shifts import camera_shifts
@@ -21,6 +22,7 @@ _HOPELESS = -5.0  # log odds below which a candidate takes no part in the sharin
 _DOUBTFUL = 0.2  # chance of being real, below which a match is not even listed
 _DISPLACEMENT = 14.0  # standard deviations of a typical centre by which decoy cameras miss one another, at least
 _SAME_PLACE = 2.0  # pixels within which two candidates that share a blob are one particle
+_ROUNDING = 1e-6  # of a chance
 _LESSONS = (2, 3)  # rounds of learning after each search
 
 
@@ -170,14 +172,21 @@ def gather_candidates(views: Sequence[ImageBlobs], shifts: np.ndarray, rig: Rig,
 def match_expected(
     pool: Pool, support: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> tuple[Triangulated, np.ndarray]:
-    """The particles, where other frames raise or lower their odds; and (n,) by which factor they did.
+    """The particles, where other frames raise or lower their odds; and their (n,) chances by this frame alone.
 
-    `support` gives that factor for (n, 3) points and their variance.
+    `support` gives the factor on the odds for (n, 3) points and their variance.
     """
     judged = pool.judged
     factor = support(judged.meeting.point, _variance(judged.meeting))
     won, sure, _ = _choose(pool._replace(judged=judged._replace(odds=judged.odds + np.log(factor))), _DOUBTFUL / 4)
-    return _triangulated(pool, won, sure, 1 - sure), factor[won]
+    # Two particles at one place would share all their blobs, so the second is made of what the first left.
+    kept = np.ones(len(won), bool)
+    kept[KDTree(judged.meeting.point[won]).query_pairs(_SAME_PLACE, output_type="ndarray")[:, 1]] = False
+    won, sure = won[kept], sure[kept]
+    # The first rounds to nothing where the factor is huge; the second forgets which rivals the tracks have ruled out.
+    without_factor = sure / (sure + factor[won] * np.maximum(1 - sure, _ROUNDING))
+    unaided = _with_rivals_in_place(judged, _share_out(judged, pool.table)[0], won)
+    return _triangulated(pool, won, sure, 1 - sure), np.maximum(without_factor, unaided * sure)
 
 
 def _rising(ghosts: np.ndarray) -> np.ndarray:
