@@ -6,7 +6,8 @@ It minimises, over all particles i and cameras c,
 
 where r is a camera's image less the sum of its spots, G a blur and k the sharpening; m is the variance of a pixel's
 error, and s₁ to s₃ are the spreads in `Optics`. A spot peaks at brightness × gain × exp(flicker − 0.7 size), has the
-camera's shape at the particle's place, widened by exp(size), and drawn out by its `streak`, and lies `disparity` beside the particle's projection.
+camera's shape at the particle's place, widened by exp(size) and drawn out along its streak, and lies `disparity` beside
+the particle's projection.
 This is iterative particle reconstruction (Wieneke 2013) with an optical transfer function (Schanz and others 2013),
 but all particles move at once, down the gradient.
 

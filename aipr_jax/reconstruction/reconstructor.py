@@ -100,7 +100,7 @@ def survey_frames(
     solids: Sequence[Solid] = (),
 ) -> Survey:
     """Refuses a job that cannot be done, before it surveys the float32 frames."""
-    check_memory(grid, settings.work)
+    check_memory(grid, settings.work, valid.size)
     return survey_rig(frames, cameras, grid, valid, solids)
 
 

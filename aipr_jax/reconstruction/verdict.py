@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aipr_jax.calibration.one_camera import REACH, Showing
+from aipr_jax.fit.rig import crowding_of
 from aipr_jax.reconstruction.finders import Found, Standard
 from aipr_jax.reconstruction.survey import Survey
 
@@ -43,14 +44,14 @@ def cause(found: Found, showings: Sequence[Showing], survey: Survey, contrast: f
             f"agree on, within {REACH:.0f} pixels. {same_instant}"
         )
     offset = max(pair.apart for pair in survey.agreement)
-    load = found.ppp * max(found.sigma.mean() / 0.75, 1) ** 2 * 3 / (len(found.shifts) - 1)
+    crowding = crowding_of(found.ppp, found.sigma.mean(), len(found.shifts))
     if offset > _SUSPECT_OFFSET:
         return (
             f"the cameras disagree: they see the same particles up to {offset:.1f} pixels apart, and {symptom}. "
             "Correct them with `aipr selfcal`"
         )
     lost = any(pair.missing for pair in survey.agreement)
-    if not lost and load > _CROWDED and (found.unexplained < 0.5 or load > 2.5 * _CROWDED):
+    if not lost and crowding > _CROWDED and (found.unexplained < 0.5 or crowding > 2.5 * _CROWDED):
         return (
             f"the seeding is too dense to resolve: at about {found.ppp:.2g} particles per pixel and spots of sigma "
             f"{found.sigma.mean():.1f}, {symptom}. Seed less, thin the light sheet or add cameras; --method aipr-loop "

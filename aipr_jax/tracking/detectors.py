@@ -45,15 +45,18 @@ class Detector(ABC):
         self.found: dict[int, Found] = {}  # at each frame's last visit
         self.failed: dict[int, InputError] = {}
         self._ahead: Iterator[Any] = iter(())
+        self._in_hand: tuple[int, Any] = -1, None
 
     def plan(self, frames: Sequence[int]) -> None:
-        """Reads ahead for the frames that `detect` will be asked for, in turn."""
-        self._ahead = in_threads(self._prepared, frames, 1)
+        """Reads ahead for the frames that `detect` will be asked for, in turn, and each perhaps twice."""
+        self._ahead, self._in_hand = in_threads(self._prepared, frames, 1), (-1, None)
 
     def detect(self, frame: int, expected: Sequence[Expected], earlier: Detections | None) -> tuple[Detections, bool]:
         """The particles, and whether they are final. `earlier` is what it found there last time."""
         nothing = Detections(*(np.zeros((0, *shape), np.float32) for shape in ((3,), (3,), (), (self.looks,))))
-        if (prepared := next(self._ahead)) is None:
+        if self._in_hand[0] != frame:
+            self._in_hand = frame, next(self._ahead)
+        if (prepared := self._in_hand[1]) is None:
             self.found.pop(frame, None)
             return nothing, True
         expected = [own for own in expected if len(own.chance)]

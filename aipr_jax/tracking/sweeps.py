@@ -73,7 +73,7 @@ def _sweep(
         if frame in wanted:
             expected = [stretch.expected[key] for key in ((frame, 1), (frame, -1)) if key in stretch.expected]
             stretch.found[frame], is_final = detector.detect(frame, expected, stretch.found.get(frame))
-            stretch.final |= {frame} if is_final else set()
+            stretch.final = stretch.final | {frame} if is_final else stretch.final - {frame}
         return stretch.found[frame]
 
     for frame in order:
@@ -86,7 +86,7 @@ def _sweep(
         steps = max(foreseen_steps(histories), known[frame], key=lambda own: len(own.start))
         # With nothing known of the flow, the frame must be seen first.
         found = None if steps.are_enough else visit(frame)
-        steps = matched_steps(before, found, max_shift) if found else steps
+        steps = (matched := found and matched_steps(before, found, max_shift)) or steps
         ahead, pair = predicted(histories := launch(histories, steps, spacing)), min(frame, frame - order.step)
         if pair not in stretch.sure or pair not in stretch.breaks:
             stretch.expected[frame, order.step] = expected_of(ahead, spacing)
@@ -97,7 +97,9 @@ def _sweep(
             stretch.breaks = stretch.breaks - {pair} if verdict.goes_on else stretch.breaks | {pair}
             stretch.sure |= {pair} if verdict.is_sure else set()
         if pair in stretch.breaks:
-            stretch.expected.pop((frame, order.step), None)
+            if stretch.expected.pop((frame, order.step), None) and steps is not matched and frame in wanted:
+                del stretch.found[frame]  # it was misled
+                found = visit(frame)
             now, ended = first_histories(found), histories.chance
         traces.append(Trace.of(histories, ended))
         histories = now

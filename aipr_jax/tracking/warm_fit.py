@@ -19,11 +19,12 @@ from aipr_jax.tracking.linking import Detections, Expected
 # Set by trial on synthetic recordings.
 _SUPPORTED = 3.0  # factor on its odds, from which a particle that was found before is borne out
 _SURE = 0.97  # chance from which it is kept without that
-_TRIED, _HELD = 0.3, 0.5  # chances from which an expected particle is put in, and from which it is drawn to its place
+_TRIED, _HELD = 0.1, 0.3  # chances from which an expected particle is put in, and from which it is drawn to its place
 _WIDEST = 2.0  # pixels of error, beyond which a prediction is no start for a descent
 _LOOSENESS = 2.0  # on a prediction's variance, so that the images keep the last word
 _PLAN = Round(1.0, 2, 0.3, StepRule(14, 0.35, 0.9), 0.15, StepRule(5, 0.35, 0.85))
 _ROUNDS = 2
+_RELEASED = 0.1  # of the hold, at first and in the last round: the smoothing needs errors that are each frame's own
 
 
 class Carried(NamedTuple):
@@ -118,7 +119,15 @@ def carried_from(fit: Fit, cleaned: Frame, exposure: float) -> Carried:
 def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: FitParticles) -> Fit:
     """The finished fit, from what `take_frame` gives."""
     frame = replace(frame, signal=frame.signal.at[_inner(frame)].add(carried.background))
-    fit = start(rig, frame, lit, particles=in_memory_order(guess, rig), optics=carried.optics, misfit=carried.misfit)
+    guess = in_memory_order(guess, rig)
+    free = guess._replace(hold=_RELEASED * guess.hold)
+    fit = start(rig, frame, lit, particles=free, optics=carried.optics, misfit=carried.misfit)
+    # What all predictions miss alike, as when cameras shake or the flow jerks, must not draw the particles aside.
+    missed = (fit.particles.position - guess.anchor)[:, guess.hold > 0]
+    common = np.median(missed, 1, keepdims=True) if missed.size else 0
+    fit = replace(fit, particles=fit.particles._replace(anchor=guess.anchor + common, hold=guess.hold))
     while not finished(fit) and fit.rounds < _ROUNDS:
+        if fit.rounds == _ROUNDS - 1:
+            fit = replace(fit, particles=fit.particles._replace(hold=_RELEASED * fit.particles.hold))
         fit = step(fit, _PLAN)
     return fit if finished(fit) else replace(fit, status=Status.SETTLED)

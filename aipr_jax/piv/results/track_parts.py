@@ -18,7 +18,7 @@ from aipr_jax.tracking.joining import numbered
 from aipr_jax.tracking.smoothing import Smoothing, choose_smoothing, smooth_tracks
 
 _PART_FRAMES = 24
-_CONTEXT = 6  # frames on each side that are smoothed with a part; further ones hardly bear on it
+_CONTEXT = 8  # frames on each side that are smoothed with a part; further ones hardly bear on it
 
 
 def _with_context(experiment: Experiment, out: Path, frames: Sequence[int]) -> Iterator[tuple[range, Tracks]]:
@@ -45,7 +45,10 @@ def gather_tracks(experiment: Experiment, tracks: Ledger, frames: Sequence[int])
         if smoothing is None or not smoothing.levels:
             chosen_on = digest(rows.t, rows.position)
             if (known := tracks.notes.get("smoothing", {})).get("chosen_on") != chosen_on:
-                known = tracks.notes["smoothing"] = {"chosen_on": chosen_on, "values": choose_smoothing(rows).to_json()}
+                known = tracks.notes["smoothing"] = {
+                    "chosen_on": chosen_on,
+                    "values": choose_smoothing(rows, least_factor=1.0).to_json(),
+                }
             smoothing = Smoothing.from_json(known["values"])
         path = part_path(out, own.start)
         parts[path.name] = digest(chosen_on.encode(), rows.track, rows.t, rows.position)
