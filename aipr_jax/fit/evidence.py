@@ -27,7 +27,7 @@ def model_error(state: State, rig: FitRig) -> float:
     return float(np.sqrt(max(state.misfit - np.mean(rig.noise**2), 0) / max(state.light, 1e-12)))
 
 
-def survivors(state: State, rig: FitRig, strictness: float) -> np.ndarray:
+def survivors(state: State, rig: FitRig, strictness: float | np.ndarray) -> np.ndarray:
     """(n,) which particles stand clear of the noise and, under others' light, are brighter than `strictness`."""
     seen = state.seen
     noise = 1 / np.sqrt((seen / rig.brightness_noise[:, None] ** 2).sum(0, dtype=np.float32) + 1e-12)
