@@ -68,7 +68,7 @@ def build_scene(
         "instants": instants,
         "bounds": bounds.tolist(),
         "nodes": nodes,
-        "first_slice": "xyz"[np.ptp(bounds, axis=1).argmin()],
+        "first_slice": "xyz"[(np.ptp(bounds, axis=1) * [2, 2, 1]).argmin()],  # facing the viewer, unless much thinner
         "has_tracks": bool(speeds),
         "crowd": min(100 * _AMONG_FIELDS // drawn, 100) if pairs else 100,  # per cent that are shown at first
         "speed": _scale("speed", "/".join((summary.unit, summary.time_unit)) if summary else "", speeds),

@@ -4,6 +4,7 @@ const control = (id) => document.getElementById(id);
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;"); // plotly reads tags in its labels
 const brief = (number) => Number(number.toPrecision(4));
 const AXES = ["x", "y", "z"];
+const WARM = [[0, "#ffffcc"], [0.5, "#fd8d3c"], [1, "#800026"]]; // as in the pictures, and unlike the tracks
 const PAUSE_MS = 150;
 const decode = (base64) => Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
 
@@ -18,9 +19,9 @@ function unpack({ data, bytes, low, high }) {
   return Array.from(codes, (code) => (code === last ? NaN : low + ((high - low) * code) / (last - 1)));
 }
 
-function colours({ label, low, high, signed }, x) {
+function colours({ label, low, high, signed }, x, rising = "Viridis") {
   const colorbar = { title: { text: plain(label), side: "right" }, x, len: 0.7, thickness: 14, exponentformat: "e" };
-  return { cmin: low, cmax: high, colorscale: signed ? "RdBu" : "Viridis", colorbar };
+  return { cmin: low, cmax: high, colorscale: signed ? "RdBu" : rising, colorbar };
 }
 
 function trackTraces({ tracks }) {
@@ -59,9 +60,10 @@ function vortexTraces({ fields }) {
       isomax: rotation * 1.0001,
       surface: { count: 1 },
       caps: { x: hidden, y: hidden, z: hidden },
-      colorscale: [[0, "#d9b99b"], [1, "#d9b99b"]],
+      colorscale: [[0, "#a9b8c8"], [1, "#a9b8c8"]],
       showscale: false,
       flatshading: false,
+      lightposition: { x: 30000, y: 30000, z: 100000 },
       lighting: { ambient: 0.55, diffuse: 0.7, specular: 0.1, facenormalsepsilon: 0, vertexnormalsepsilon: 0 },
       hoverinfo: "skip",
     },
@@ -87,7 +89,7 @@ function sliceTraces({ fields }) {
       y: over(place(1)),
       z: over((i, j) => (Number.isNaN(value(i, j)) ? NaN : place(2)(i, j))), // a hole where there is no vector
       surfacecolor: over((i, j) => value(i, j) || 0),
-      ...colours(scene.quantities[key], scene.has_tracks ? 1.09 : 1),
+      ...colours(scene.quantities[key], scene.has_tracks ? 1.09 : 1, WARM),
       lighting: { ambient: 1, diffuse: 0, specular: 0 },
       hoverinfo: "skip",
     };
