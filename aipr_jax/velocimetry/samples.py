@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 
 from aipr_jax.geometry.solids import Solid, parted
 from aipr_jax.parallel import cores, in_threads
+from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.neighbours import nearest, particle_spacing
 from aipr_jax.velocimetry.regression import NEAREST, Noise, Regression
 
@@ -79,6 +80,7 @@ class Model(NamedTuple):
     factor: float = 1.0  # on sigma, for it to match the misses of particles left out
 
 
+@one_blas_thread()
 def estimate(
     samples: Samples, model: Model, near: np.ndarray, real: np.ndarray, targets: np.ndarray, *, with_sigma: bool = True
 ) -> np.ndarray:

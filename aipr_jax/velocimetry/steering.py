@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 
 from aipr_jax.geometry.solids import Solid, parted
 from aipr_jax.parallel import cores, in_threads
+from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.neighbours import nearest
 from aipr_jax.velocimetry.regression import NEAREST, Noise, Regression, covariance, falloff, with_noise
 from aipr_jax.velocimetry.selection import Choice, Trial
@@ -80,6 +81,7 @@ def _fit_patches(offsets: np.ndarray, values: np.ndarray, real: np.ndarray) -> l
     return [[_Scales(metrics[i], noises[i]) for metrics, noises in rounds] for i in range(len(real))]
 
 
+@one_blas_thread()
 def steered(
     choice: Choice, nodes: np.ndarray, patch: np.ndarray, plain: np.ndarray, solids: Sequence[Solid]
 ) -> np.ndarray:

@@ -83,6 +83,13 @@ def test_parts_add_up_and_other_tracks_are_refused(whole, tracks, tmp_path, erro
     assert pd.read_parquet(out / "tracks").v.median() > 0
 
 
+def test_tracks_are_cut_at_periodic_faces(tracks):
+    streaming = replace(tracks, position=(tracks.position + tracks.frame[:, None] * [1, 0, 0] + 6) % 12 - 6)
+    cut = given_tracks.GivenTracks(streaming).tracks
+    steps = [own.to_pandas().groupby("track").x.diff().dropna() for own in (streaming, cut)]
+    assert (steps[0] < 0).sum() > 5 and steps[1].equals(steps[0][steps[0] > 0])
+
+
 def test_what_gives_no_field_is_named_and_nothing_is_lost(whole, tracks, tmp_path, error_of):
     table, out, water = whole[0], tmp_path / "out", ("--pressure", "--density", "1000", "--viscosity", "1e-6")
     doubles = write(tmp_path / "doubles.csv", replace(tracks, track=2 * tracks.track + tracks.frame // 2))

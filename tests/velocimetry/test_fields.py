@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from numpy.testing import assert_allclose
 
 import aipr_jax
@@ -17,6 +18,7 @@ from aipr_jax import (
 )
 from aipr_jax.geometry.vectors import node_points
 from aipr_jax.piv.results.field_plots import draw_planes
+from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.derived import Moments
 from aipr_jax.velocimetry.fourier import cross_correlate
 from aipr_jax.velocimetry.outliers import median_test
@@ -81,6 +83,18 @@ def test_the_divergence_free_fit_is_and_its_sigma_is_honest():
     plain, free = (np.nanstd(divergence[1:-1, 1:-1, 1:-1]) for divergence in central)
     assert free < 0.1 * plain
     assert 0.5 < np.nanstd((fields[0].vectors - FLOWS["shear"](node_points(nodes))) / fields[0].sigma) < 1.5
+
+
+def test_blas_gets_its_threads_back_from_the_last_of_several_fits():
+    def threads():
+        return {own["num_threads"] for own in threadpoolctl.threadpool_info() if own["user_api"] == "blas"}
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before, (first, second) = threads(), (one_blas_thread() for _ in range(2))
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert threads() <= {1}
+        second.__exit__(None, None, None)
+        assert threads() == before
 
 
 def test_odd_windows_empty_windows_and_the_search_edge():

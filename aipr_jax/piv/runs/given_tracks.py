@@ -21,11 +21,30 @@ _PART_ROWS, _MARGIN = 2**19, 24  # that are smoothed at once, with so many furth
 _SAMPLE_ROWS = 200_000  # from which the bounds are found
 _STRAYS = 1e-3  # share of the rows that may lie far outside them, on each side
 _MOST_NODES = 64  # for each particle, where the particles fill little of their bounds
+_JUMP = 0.75, 4  # of the volume's side, and usual steps: a step that exceeds both is no motion
 _FLAT = 0.25  # particle spacings of thickness, below which tracks lie in a plane
 
 
 def _two_digits(value: float) -> float:
     return float(f"{value:.2g}")
+
+
+def _cut_at_jumps(tracks: Tracks) -> Tracks:
+    """A track goes on under a new number where it jumps across the volume, as at a simulation's periodic faces."""
+    order = np.argsort(tracks.track, kind="stable")
+    goes_on, jumps = np.diff(tracks.track[order]) == 0, np.zeros(max(len(tracks) - 1, 0), bool)
+    if tracks.velocity is not None or not goes_on.any():
+        return tracks
+    for along in tracks.position.T:
+        steps = abs(np.diff(along[order]))
+        jumps |= goes_on & (steps > max(_JUMP[0] * np.ptp(along), _JUMP[1] * np.median(steps[goes_on])))
+    if not jumps.any():
+        return tracks
+    log.warning("tracks jump across the volume %d times, as at periodic faces. They are cut there", jumps.sum())
+    cuts, track = np.r_[0, jumps.cumsum()], tracks.track.copy()
+    is_later = cuts > np.maximum.accumulate(np.where(np.r_[True, ~goes_on], cuts, 0))
+    track[order[is_later]] = track.max() + cuts[is_later]
+    return replace(tracks, track=track)
 
 
 class GivenTracks:
@@ -35,6 +54,7 @@ class GivenTracks:
         if len(tracks) and (first := tracks.frame[0]) < 0:
             log.warning("the frames start at %d, and are numbered from 0 here; their times stay", first)
             tracks = replace(tracks, frame=tracks.frame - first)
+        tracks = _cut_at_jumps(tracks)
         self.tracks, self.step = tracks, int(np.gcd.reduce(np.diff(np.unique(tracks.frame)))) or 1
         order = np.argsort(tracks.track, kind="stable")
         linked = (np.diff(tracks.track[order]) == 0) & (np.diff(tracks.frame[order]) == self.step)
