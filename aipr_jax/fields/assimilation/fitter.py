@@ -61,7 +61,7 @@ class Fitter:
         self.places, self.velocities = tile.in_box(rows.position, rows.frame), rows.velocity - tile.drift
         variances = rows.velocity_sigma**2 + (_QUIETEST * rows.velocity.std(0).mean()) ** 2
         spectrum = fit_spectrum(self.places, self.velocities, variances, rows.frame)
-        self.weights = 1 / (variances + spectrum.unresolved)
+        self.noise, self.weights = variances.sum(1), 1 / (variances + spectrum.unresolved)
         self.speed = float(np.sqrt((self.velocities**2).mean() + np.median(variances)))
 
         self.value = polynomials(frames, np.arange(frames))

@@ -91,7 +91,10 @@ def fit_spectrum(places: np.ndarray, velocities: np.ndarray, variances: np.ndarr
 
 def choose_drift(rows: Tracks) -> np.ndarray:
     """(3,) the velocity at which the flow's pattern travels: the stream's for eddies, and none at a fixed body."""
+    if not len(rows):
+        return np.zeros(3)
     first, last = np.quantile(rows.frame, [0.2, 0.8], method="nearest")
+    # Other tracks at the two frames: a particle near its own earlier self would make any drift look right.
     early, late = (
         rows[(rows.frame == first) & (rows.track % 2 == 0)],
         rows[(rows.frame == last) & (rows.track % 2 == 1)],

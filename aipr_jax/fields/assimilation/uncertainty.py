@@ -9,20 +9,28 @@ from aipr_jax.fields.assimilation.coverage import SPACING, Fluid, read, seeding
 from aipr_jax.geometry.tracks import Tracks
 
 _NEARBY = 2 * SPACING  # the width over which misses are pooled
-_USUAL = 2.0  # particles' worth of weight that the usual error has in that pool
+_USUAL = 2.0  # tracks' worth of weight that the usual error has in that pool
 _WILD = 25.0  # times its expected square: a miss beyond it is the track's fault
+_EMPTY = 0.05  # of the usual seeding; with fewer particles the error grows no more
+_KEPT_NOISE = 0.05  # the least share of the tracks' noise variance that the fit has, where that noise hides its error
+# The range of each exposure's slope, in the order of `_exposure`. Its sign is known.
+_SLOPES = (0, 3), (0, 5), (0, 2), (-3, 0), (-3, 0), (-3, 0)
 
 
 def _exposure(rows: Tracks, fluid: Fluid, frames: int, time: float) -> np.ndarray:
-    """(z, y, x, 6) what makes an error large: the window's ends, surfaces, and few particles near and upstream."""
-    assert rows.velocity is not None
-    region, lag = fluid.region, time - rows.frame
+    """(7, z, y, x) ones, and what makes an error large.
+
+    That is the window's ends, surfaces, violent motion, and a lack of particles: close by, around, and upstream.
+    """
+    assert rows.velocity is not None and rows.acceleration is not None
+    region, lag, ones = fluid.region, time - rows.frame, np.ones(fluid.region.shape, np.float32)
     now, carried = abs(lag) < 1, rows.position + lag[:, None] * rows.velocity.mean(0)
     here, seen = rows.position[now] + lag[now, None] * rows.velocity[now], max(len(np.unique(lag[now])), 1)
     counts = seeding(here, region, SPACING / 2) / seen, seeding(here, region) / seen, seeding(carried, region) / frames
-    ones = np.ones(region.shape, np.float32)
+    pulls = np.linalg.norm(rows.acceleration, axis=1) + 1e-12
+    violence = (seeding(carried, region, weights=pulls / pulls.mean()) / frames + _EMPTY) / (counts[2] + _EMPTY)
     ends, surfaces = (2 * time / (frames - 1) - 1) ** 4 * ones, fluid.hollowness.clip(0, 2) ** 0.5
-    return np.stack([ones, ends, surfaces, *(np.log(own + 0.05) for own in counts)], -1)
+    return np.stack([ones, ends, surfaces, np.log(violence), *(np.log(own + _EMPTY) for own in counts)])
 
 
 @dataclass(frozen=True)
@@ -31,27 +39,24 @@ class ErrorModel:
 
     fluid: Fluid
     frames: int
-    slopes: np.ndarray  # (6,)
+    slopes: np.ndarray  # (7,)
     local: np.ndarray  # (z, y, x) factor
 
     def variance(self, rows: Tracks, time: float) -> np.ndarray:
         """(z, y, x) of one component of the velocity that is fitted to those rows."""
-        return np.asarray(self.local * np.exp(_exposure(rows, self.fluid, self.frames, time) @ self.slopes))
+        exposure = _exposure(rows, self.fluid, self.frames, time)
+        return np.asarray(self.local * np.exp(np.tensordot(self.slopes, exposure, 1)), np.float32)
 
 
 def fit_errors(rows: Tracks, left_out: np.ndarray, misses: np.ndarray, fluid: Fluid, frames: int) -> ErrorModel:
     """By maximum likelihood, from the (rows, 3) misses of the fit without the rows `left_out`; NaN where unknown."""
-    region = fluid.region
     kept, tried = rows[~left_out], left_out & np.isfinite(misses).all(1)
-    rows, misses = rows[tried], misses[tried]
+    rows, squares = rows[tried], misses[tried] ** 2
     assert rows.velocity_sigma is not None
-    exposure = np.zeros((len(rows), 6))
+    noise, exposure = rows.velocity_sigma**2, np.zeros((len(rows), 1 + len(_SLOPES)))
     for frame in np.unique(rows.frame):
         fields, own = _exposure(kept, fluid, frames, frame), rows.frame == frame
-        exposure[own] = np.stack([read(fields[..., n], region, rows.position[own]) for n in range(6)], 1)
-    noise, squares = rows.velocity_sigma**2, misses**2
-    # Where the noise hides the error, that is still no less than what the fit keeps of the noise: about a tenth.
-    least = np.log(noise.mean(1) / 10)
+        exposure[own] = np.stack([read(field, fluid.region, rows.position[own]) for field in fields], 1)
 
     def variances(slopes: np.ndarray) -> np.ndarray:
         return np.asarray(np.exp(exposure @ slopes)[:, None] + noise)
@@ -59,9 +64,9 @@ def fit_errors(rows: Tracks, left_out: np.ndarray, misses: np.ndarray, fluid: Fl
     def surprise(slopes: np.ndarray) -> float:
         return float((np.log(own := variances(slopes)) + _WILD * np.log1p(squares / own / _WILD)).mean())
 
-    bounds = [(np.median(least), None), (0, 3), (0, 5), *[(-3, 0)] * 3]
-    slopes = minimize(surprise, [np.log(np.median(squares + noise)), 0.5, 0.5, -0.3, -0.3, -0.3], bounds=bounds).x
+    least, usual = np.log(_KEPT_NOISE * np.median(noise)), np.log(np.median(squares + noise))
+    slopes = minimize(surprise, [usual, *np.mean(_SLOPES, 1) / 4], bounds=[(least, usual + 10), *_SLOPES]).x
     excess = np.minimum(squares / variances(slopes), _WILD).mean(1)
-    usual = _USUAL * frames * (SPACING / _NEARBY) ** 3 / (2 * np.pi) ** 1.5
-    pooled, count = (seeding(rows.position, region, _NEARBY, weights) + usual for weights in (excess, None))
+    prior = _USUAL * frames * (SPACING / _NEARBY) ** 3 / (2 * np.pi) ** 1.5
+    pooled, count = (seeding(rows.position, fluid.region, _NEARBY, weights) + prior for weights in (excess, None))
     return ErrorModel(fluid, frames, slopes, pooled / count)

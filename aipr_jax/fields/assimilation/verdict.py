@@ -8,13 +8,16 @@ import numpy as np
 from aipr_jax.fields.assimilation.coverage import SPACING
 from aipr_jax.fields.assimilation.joining import trial_velocity
 from aipr_jax.fields.assimilation.result import Verdict
-from aipr_jax.fields.assimilation.window import Balance, Window
+from aipr_jax.fields.assimilation.window import Window
 from aipr_jax.fields.samples import halfway
 
 _TRIED = 0.25, 0.5, 0.75  # how far through the window the fit is set against the plain field
 _WILDEST = 0.98  # the quantile at which misses are capped, so that a few false tracks do not decide
 _WORSE = 1.15  # times the plain field's error. Where both follow the flow, chance alone reaches 1.1
-_UNBALANCED = 0.12, 0.25  # shares of the forces: above the first there is doubt, and above the second no pressure
+# Shares of the forces: above the first there is doubt, and above the second no pressure. Simulated flows without other
+# forces leave up to 0.02. Buoyancy leaves 0.07 and more, and puts the pressure off by four times that share.
+_UNBALANCED = 0.03, 0.05
+_NOISY = 0.2  # share of the pressure's variation, above which its sigma is worth a warning
 _MISMATCH = 1.5  # the factor by which a fitted viscosity must differ from the given one to contradict it
 _EDDIES = 0.2  # times the velocity's error and the particles' spacing: the most viscosity that unresolved eddies add
 
@@ -44,15 +47,22 @@ def _errors(window: Window, plain: Plain, pairs: list[int]) -> tuple[float, floa
     return float(error), float(plain_error)
 
 
+def _noise_share(window: Window, time: float) -> float:
+    """The rms of the pressure's sigma, over that of the pressure."""
+    if (instant := window.at(time)) is None:
+        return np.nan
+    return float(np.sqrt(np.nanmean(instant.pressure_sigma**2) / (np.nanvar(instant.pressure) + 1e-30)))
+
+
 def judge(window: Window, plain: Plain) -> Ruling:
     if not window.fits:
         return TOO_FEW
     pairs = sorted({int(share * (window.frames - 1)) for share in _TRIED})
     error, plain_error = _errors(window, plain, pairs)
-    balance = Balance(*np.mean([window.balance(frame + 0.5) for frame in pairs], 0))
-    if np.isnan([error, *balance]).any():
+    left, forces = np.mean([window.balance(frame + 0.5) for frame in pairs], 0)
+    if np.isnan(error + forces):
         return TOO_FEW
-    given, unbalanced = window.viscosity, balance.unbalanced / balance.forces
+    given, unbalanced = window.viscosity, np.sqrt(max(left, 0) / (forces + 1e-30))
     fitted = float(np.average([fit.viscosity for fit in window.fits], weights=[len(f.misses) for f in window.fits]))
     excess = fitted - np.clip(fitted, given / _MISMATCH, given * _MISMATCH + _EDDIES * error * SPACING)
 
@@ -75,6 +85,12 @@ def judge(window: Window, plain: Plain) -> Ruling:
             f"{'the pressure is doubtful' if has_pressure else 'no pressure'}: the Navier-Stokes equations leave "
             f"{unbalanced:.0%} of the forces unbalanced. Another force acts, such as buoyancy, or the flow has finer "
             "scales than the particles resolve, or the viscosity or the time step is wrong"
+        )
+    elif (noise := _noise_share(window, pairs[len(pairs) // 2] + 0.5)) > _NOISY:
+        has_pressure = True
+        doubt = (
+            f"the pressure is doubtful: its uncertainty is {noise:.0%} of its own variation. The flow has finer scales "
+            "than the particles resolve, or accelerates too little for the tracks' noise"
         )
     else:
         doubt, has_pressure = "", True

@@ -8,10 +8,11 @@ import numpy as np
 
 from aipr_jax.errors import InputError
 from aipr_jax.fields.assimilation.coverage import SPACING
+from aipr_jax.fields.assimilation.ladder import FEWEST
 from aipr_jax.fields.assimilation.result import Assimilated
 from aipr_jax.fields.assimilation.tiles import OVERLAP
 from aipr_jax.fields.assimilation.verdict import TOO_FEW, judge
-from aipr_jax.fields.assimilation.window import FEWEST, Instant, Window
+from aipr_jax.fields.assimilation.window import Instant, Window
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.geometry.tracks import Tracks
@@ -20,8 +21,10 @@ from aipr_jax.velocimetry.neighbours import particle_spacing
 FRAMES = 12  # in a window
 _LEAD = 2  # frames at each end of a window that only serve the fields between them, unless the recording ends there
 _FEWEST_FRAMES = 4
+_THINNEST = 2  # particle spacings
 _SIZES = 12  # of a cell, to a factor of two. Windows with like seeding then share their cell, and a compilation
 _STRAYS = 1e-3  # share of the particles that may lie beyond each face of the fitted region
+_COARSEST = 1.25  # cells between the nodes on which the pressure is integrated
 _EXACT = 1e-5  # cells a frame: the uncertainty of a velocity that states none, near the precision of float32
 
 PlainField = Callable[[Tracks, int, np.ndarray], np.ndarray]
@@ -47,9 +50,15 @@ def _clock(tracks: Tracks) -> np.ndarray:
     return np.polyfit(tracks.frame - tracks.frame.min(), tracks.t, 1)
 
 
+def _fullest_frame(tracks: Tracks) -> np.ndarray:
+    """Its (n, 3) positions."""
+    frames, counts = np.unique(tracks.frame, return_counts=True)
+    return np.asarray(tracks.position[tracks.frame == frames[counts.argmax()]])
+
+
 def obstacle(tracks: Tracks) -> str | None:
     """Why these smoothed tracks can give no pressure, if they cannot."""
-    counts = np.unique(tracks.frame[_usable(tracks)], return_counts=True)[1]
+    counts = np.unique(tracks.frame[usable := _usable(tracks)], return_counts=True)[1]
     if not len(counts):
         return "pressure follows from acceleration, which double frames and tracks of two positions do not have"
     if (counts >= FEWEST).sum() < _FEWEST_FRAMES:
@@ -57,6 +66,11 @@ def obstacle(tracks: Tracks) -> str | None:
     dt, start = _clock(tracks)
     if not abs(start + dt * (tracks.frame - tracks.frame.min()) - tracks.t).max() < 0.02 * dt:
         return "pressure needs frames that are evenly spaced in time"
+    points = _fullest_frame(tracks[usable])
+    if not 12 * np.linalg.eigvalsh(np.cov(points.T))[0] > (_THINNEST * particle_spacing(points)) ** 2 > 0:
+        return (
+            f"pressure needs gradients along all three axes, so a volume at least {_THINNEST} particle spacings thick"
+        )
     return None
 
 
@@ -120,9 +134,7 @@ class _Scaled:
         rows = tracks[_usable(tracks)]
         if obstacle(rows):
             return
-        spacing = particle_spacing(
-            rows.position[rows.frame == np.argmax(np.bincount(rows.frame - frames.start)) + frames.start]
-        )
+        spacing = particle_spacing(_fullest_frame(rows))
         self.cell = cell = 2 ** (np.round(_SIZES * np.log2(spacing / SPACING)) / _SIZES)
         cells = Grid(nodes.shape, nodes.origin, cell)
         assert rows.velocity is not None and rows.acceleration is not None
@@ -147,7 +159,7 @@ class _Scaled:
         first, last = np.ceil(first).astype(int), last.astype(int)
         if (last < first).any() or (bounds[:, 1] <= bounds[:, 0]).any():
             return
-        self.finer = int(np.ceil(step / 1.25))  # the pressure needs a lattice about as fine as the cells
+        self.finer = int(np.ceil(step / _COARSEST))
         self.part = tuple(map(slice, first[::-1], last[::-1] + 1))
         shape = tuple(((last - first) * self.finer + 1)[::-1].tolist())
         lattice = Grid(shape, tuple((first * step).tolist()), step / self.finer)
