@@ -86,8 +86,12 @@ def start(
     optics: Optics | None = None,
     limits: Limits | None = None,
     misfit: float | None = None,
+    rule: StepRule = POLISH,
 ) -> Fit:
-    """From what `take_frame` gives, and from nothing more or from known particles and optics."""
+    """From what `take_frame` gives, and from nothing more or from known particles and optics.
+
+    Those take their first steps by a `rule`, with `misfit` as the variance of a pixel's error.
+    """
     none = FitParticles.plain(np.zeros((3, 0), np.float32), np.zeros(0, np.float32), len(rig.valid))
     particles, optics = particles or none, optics or rig.first_optics()
     capacity = 2 ** int(np.ceil(np.log2(max(3.5 * rig.expected_count / CHUNK, 4))))
@@ -96,7 +100,7 @@ def start(
     )
     fit = _with_optics(fit, optics)
     if len(particles.brightness):
-        return _descend(fit, particles, POLISH, misfit)
+        return _descend(fit, particles, rule, misfit)
     return fit if rig.crowding < fit.limits.most_crowding else replace(step(fit), status=Status.HOPELESS)
 
 

@@ -21,6 +21,7 @@ _SHORTEST = 3  # detections: two may pair by chance
 _BEYOND_CHANCE = 6  # successive frames
 _LASTING_DOUBT = 0.15  # share of one frame's doubt that a track does not dispel; measured on synthetic recordings
 _STILL = 2.0  # pixels that a speck may seem to move in all its frames, or in a dozen
+_STRAYS = 0.003  # share of the particles that lie beyond what is taken for each face of the light
 _LIKELY = 0.7  # chance, by one frame's images, from which a particle without a track is listed
 
 
@@ -64,10 +65,12 @@ def _specks(stretch: Stretch) -> np.ndarray:
     return is_speck
 
 
-def believed(stretch: Stretch, box: np.ndarray) -> dict[int, np.ndarray]:
-    """By frame, a mask of the detections in tracks. A pair counts if time or the (3, 2) `box` allowed no more."""
+def believed(stretch: Stretch) -> dict[int, np.ndarray]:
+    """By frame, a mask of the detections in tracks. A pair counts if time or the light allowed no more."""
     length, last = lengths(stretch), len(stretch.linked) - 1
     is_track = length >= _SHORTEST
+    some = np.concatenate([stretch.found[frame].position[own.real > 0.5] for frame, own in stretch.linked.items()])
+    box = np.quantile(some[:: 1 + len(some) // 20_000], [_STRAYS, 1 - _STRAYS], axis=0).T if len(some) else np.zeros((3, 2))
     for frame in range(last):
         numbers, (start, end) = stretch.shared(frame, frame + 1), stretch.steps(frame, frame + 1)
         before, after = (((own < box[:, 0]) | (own > box[:, 1])).any(1) for own in (2 * start - end, 2 * end - start))
@@ -137,7 +140,7 @@ def track_stretch(
     detector, frames = make_detector(method, read), {}
     reach = max_shift and max_shift * method.grid.voxel_size / detector.space.voxel_size
     stretch = sweep_stretch(detector, len(places), reach, on_progress)
-    for frame, tracked in believed(stretch, detector.box).items():
+    for frame, tracked in believed(stretch).items():
         if found := detector.found.get(frame):
             chance = np.where(tracked, ghost_chances(stretch, frame), 1)
             if is_sound(found := replace(found, particles=replace(found.particles, ghost_chance=chance))):

@@ -23,6 +23,8 @@ _TRIED, _HELD = 0.1, 0.3  # chances from which an expected particle is put in, a
 _WIDEST = 2.0  # pixels of error, beyond which a prediction is no start for a descent
 _LOOSENESS = 2.0  # on a prediction's variance, so that the images keep the last word
 _PLAN = Round(1.0, 2, 0.3, StepRule(14, 0.35, 0.9), 0.15, StepRule(5, 0.35, 0.85))
+_QUICK = Round(3.0, 2, 1.0, StepRule(11, 0.5, 0.75), 0.2, StepRule(4, 0.5, 0.6))  # its share is times the misfit's
+_FIRST_STEPS = StepRule(6, 0.5, 0.6)
 _ROUNDS = 2
 _RELEASED = 0.1  # of the hold, at first and in the last round: the smoothing needs errors that are each frame's own
 
@@ -116,12 +118,19 @@ def carried_from(fit: Fit, cleaned: Frame, exposure: float) -> Carried:
     )
 
 
+def _plan(fit: Fit) -> Round:
+    """Clean, open images bear bold steps, and need few particles tried."""
+    assert fit.state is not None
+    is_easy = fit.rig.crowding < fit.limits.busy and fit.rig.noise.mean() < fit.limits.noisy
+    return _QUICK._replace(share=min(_QUICK.share * fit.state.misfit_share, 1)) if is_easy else _PLAN
+
+
 def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: FitParticles) -> Fit:
     """The finished fit, from what `take_frame` gives."""
     frame = replace(frame, signal=frame.signal.at[_inner(frame)].add(carried.background))
     guess = in_memory_order(guess, rig)
     free = guess._replace(hold=_RELEASED * guess.hold)
-    fit = start(rig, frame, lit, particles=free, optics=carried.optics, misfit=carried.misfit)
+    fit = start(rig, frame, lit, particles=free, optics=carried.optics, misfit=carried.misfit, rule=_FIRST_STEPS)
     # What all predictions miss alike, as when cameras shake or the flow jerks, must not draw the particles aside.
     missed = (fit.particles.position - guess.anchor)[:, guess.hold > 0]
     common = np.median(missed, 1, keepdims=True) if missed.size else 0
@@ -129,5 +138,5 @@ def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: Fit
     while not finished(fit) and fit.rounds < _ROUNDS:
         if fit.rounds == _ROUNDS - 1:
             fit = replace(fit, particles=fit.particles._replace(hold=_RELEASED * fit.particles.hold))
-        fit = step(fit, _PLAN)
+        fit = step(fit, _plan(fit))
     return fit if finished(fit) else replace(fit, status=Status.SETTLED)
