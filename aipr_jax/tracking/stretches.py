@@ -14,6 +14,7 @@ from aipr_jax.reconstruction.verdict import is_sound
 from aipr_jax.tracking.detectors import make_detector
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.tracking.sweeps import Stretch, lengths, sweep_stretch
+from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 from aipr_jax.velocimetry.specks import find_specks
 
@@ -70,7 +71,11 @@ def believed(stretch: Stretch) -> dict[int, np.ndarray]:
     length, last = lengths(stretch), len(stretch.linked) - 1
     is_track = length >= _SHORTEST
     some = np.concatenate([stretch.found[frame].position[own.real > 0.5] for frame, own in stretch.linked.items()])
-    box = np.quantile(some[:: 1 + len(some) // 20_000], [_STRAYS, 1 - _STRAYS], axis=0).T if len(some) else np.zeros((3, 2))
+    box = (
+        np.quantile(some[:: 1 + len(some) // 20_000], [_STRAYS, 1 - _STRAYS], axis=0).T
+        if len(some)
+        else np.zeros((3, 2))
+    )
     for frame in range(last):
         numbers, (start, end) = stretch.shared(frame, frame + 1), stretch.steps(frame, frame + 1)
         before, after = (((own < box[:, 0]) | (own > box[:, 1])).any(1) for own in (2 * start - end, 2 * end - start))
@@ -121,6 +126,7 @@ def _moved(frame: TrackedFrame, by: np.ndarray) -> TrackedFrame:
     return frame._replace(found=replace(frame.found, particles=particles))
 
 
+@one_blas_thread()
 def track_stretch(
     method: Reconstructor,
     read: Callable[[int], np.ndarray],
