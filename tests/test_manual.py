@@ -27,7 +27,8 @@ from aipr_jax.synthetic.spots import draw_spots
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 EXAMPLES = {
-    "sh": "README calibration running velocity clusters training real-recording jet-tutorial tracks spray-tutorial install speed",
+    "sh": "README calibration running velocity clusters training real-recording spray-tutorial install speed"
+    " jet-tutorial tracks",
     "toml": "experiment-file velocity real-recording jet-tutorial",
     "python": "library differentiable own-network",
     "csv": "sprays",

@@ -13,6 +13,7 @@ from aipr_jax.velocimetry.matching import match_pair
 from aipr_jax.velocimetry.pairs import FramePair, Matches, local_motion
 
 _NEIGHBOURS = 16
+_LIKELY = 0.3  # chance from which a detection takes part in the first matching
 _SAME = 1.0  # pixels within which a known step is the particle's own
 _OTHERWISE = 0.1  # chance that a particle does not move like its neighbours, as in a thin jet
 _ANYWHERE = 0.35  # particle spacings: the standard deviation of its step then
@@ -35,9 +36,14 @@ def foreseen_steps(histories: Histories) -> Steps:
     return Steps(mean[..., 0], mean @ [1, 1, 0.5])
 
 
+def _likely(found: Detections) -> np.ndarray:
+    """(n, 3) positions; at least the better half."""
+    return found.position[found.real >= min(_LIKELY, np.median(np.r_[found.real, 1]))]
+
+
 def matched_steps(first: Detections, second: Detections, max_shift: float | None) -> Steps:
     """From two frames alone; none if they show no common pattern."""
-    pair = FramePair(*(own.position[own.real >= min(0.3, np.median(np.r_[own.real, 1]))] for own in (first, second)))
+    pair = FramePair(_likely(first), _likely(second))
     with contextlib.suppress(NoMatchError):
         matches = match_pair(pair, max_shift=max_shift)
         return Steps(pair.first[matches.first], pair.second[matches.second])

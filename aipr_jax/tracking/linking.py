@@ -24,7 +24,7 @@ _NEGLIGIBLE = 2e-3  # chance below which a history is dropped
 _CANDIDATES = 2, 12  # detections tried for a narrow prediction, and for a wide one
 _NARROW = 0.08  # particle spacings of standard deviation
 _DECIDED = 1e3  # odds from which wide predictions need not be tried for a particle or a detection
-_COMMON = 0.3  # share of a miss that all particles have in common which is put down to their velocity
+_COMMON = 1, 0.7, 0.2  # what a miss that all particles have in common adds to position, velocity and acceleration
 _FEWEST = 20  # sure histories from which anything is learned of them all
 
 
@@ -86,10 +86,10 @@ def predicted(histories: Histories) -> Histories:
 
 def expected_of(ahead: Histories, spacing: float) -> Expected:
     """From `predicted` histories: those that are likely and narrow enough to help a detector."""
-    motion, variance = ahead.motion, ahead.motion.variance()
+    variance = ahead.motion.variance()
     useful = (ahead.chance > 0.1) & (variance.mean(1) < (2 * _NARROW * spacing) ** 2)
-    columns = motion.position, variance, motion.velocity, ahead.chance, ahead.looks
-    return Expected(*(column[useful] for column in columns), spacing)
+    some = ahead.take(useful)
+    return Expected(some.motion.position, variance[useful], some.motion.velocity, some.chance, some.looks, spacing)
 
 
 def _new(found: Detections, unclaimed: np.ndarray | float) -> Histories:
@@ -121,7 +121,7 @@ def in_step(ahead: Histories, found: Detections) -> Histories:
         return ahead
     position = ahead.motion.position[sure[:: 1 + len(sure) // 1000]]
     miss = np.median(found.position[KDTree(found.position, balanced_tree=False).query(position)[1]] - position, 0)
-    mean = ahead.motion.mean + np.float32(np.outer(miss, [1, _COMMON, 0]))
+    mean = ahead.motion.mean + np.float32(np.outer(miss, _COMMON))
     return ahead._replace(motion=ahead.motion._replace(mean=mean))
 
 

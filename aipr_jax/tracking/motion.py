@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_FADING = 0.8  # share of the acceleration that is left after a frame; the rest were set by trial as well
+_FADING = 0.9  # share of the acceleration that is left after a frame; the rest were set by trial as well
 _STEP = np.array([[1, 1, 0.5], [0, 1, 1], [0, 0, _FADING]], np.float32)
 _KICK = np.outer([1 / 6, 1 / 2, 1], [1 / 6, 1 / 2, 1]).astype(np.float32)  # of a unit change of acceleration
-_JERK = 0.02, 0.015  # that change along an axis in a frame: so many pixels, and this share of the speed
+_JERK = 0.02, 0.015, 0.25  # that change along an axis in a frame: pixels, and shares of the speed and the acceleration
 _TAILS = 4.0  # degrees of freedom of Student's t, as turbulence and overlapping spots make large misses common
 _STUDENT_PEAK = 0.0746  # its density at the centre, in three dimensions
 _MEMORY = 5  # frames over which the factor is learned
@@ -39,8 +39,9 @@ class Motion(NamedTuple):
         return self.factor[:, None] * (self.covariance[..., 0, 0] + measurement)
 
 
-def _jerk_variance(velocity: np.ndarray) -> np.ndarray:
-    return _JERK[0] ** 2 + _JERK[1] ** 2 * (velocity**2).sum(1, keepdims=True)
+def _jerk_variance(mean: np.ndarray) -> np.ndarray:
+    """(n, 1)"""
+    return _JERK[0] ** 2 + (mean[..., 1:] ** 2).sum(1) @ np.array(_JERK[1:], np.float32)[:, None] ** 2
 
 
 def at_first_sight(position: np.ndarray, variance: np.ndarray) -> Motion:
@@ -60,7 +61,7 @@ def launched(motion: Motion, step: np.ndarray, variance: np.ndarray) -> Motion:
 def advanced(motion: Motion) -> Motion:
     """A frame later."""
     covariance = (motion.covariance.reshape(-1, 9) @ np.kron(_STEP, _STEP).T).reshape(-1, 3, 3, 3)
-    covariance += _jerk_variance(motion.velocity)[..., None, None] * _KICK
+    covariance += _jerk_variance(motion.mean)[..., None, None] * _KICK
     return Motion((motion.mean.reshape(-1, 3) @ _STEP.T).reshape(-1, 3, 3), covariance, motion.factor)
 
 
@@ -81,6 +82,6 @@ def updated(motion: Motion, position: np.ndarray, variance: np.ndarray, age: np.
     covariance = motion.covariance - gain[..., None] * motion.covariance[..., None, 0, :]
     # Only the second measurement tells the speed, and so what acceleration there may be.
     second = age == 1
-    covariance[second] += _jerk_variance(mean[second, :, 1])[..., None, None] / (1 - _FADING**2) * np.diag([0, 0.25, 1])
+    covariance[second] += _jerk_variance(mean[second])[..., None, None] / (1 - _FADING**2) * np.diag([0, 0.25, 1])
     factor = motion.factor + ~second * (trust * squares / 3 - motion.factor) / np.minimum(age, _MEMORY)
-    return Motion(mean, covariance, np.float32(factor.clip(*_FACTOR)))
+    return Motion(mean, covariance, factor.clip(*_FACTOR).astype(np.float32))

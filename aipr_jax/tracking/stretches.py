@@ -104,7 +104,7 @@ def _with_gaps(rows: Tracks) -> Tracks:
             Tracks(
                 rows.track[at],
                 frame,
-                np.float64(frame),
+                frame.astype(float),
                 position,
                 unknown,
                 intensity=np.full(len(at), np.nan, np.float32),
@@ -151,11 +151,9 @@ def track_stretch(
             chance = np.where(tracked, ghost_chances(stretch, frame), 1)
             if is_sound(found := replace(found, particles=replace(found.particles, ghost_chance=chance))):
                 frames[places[frame]] = TrackedFrame(found, tracked, ~tracked & (stretch.found[frame].real > _LIKELY))
-    none, nowhere = np.zeros(0, int), np.zeros((0, 3))
+    none, nowhere = np.zeros(0, int), np.zeros((0, 3), np.float32)
     each = (_rows(place, own, stretch.linked[place - places.start].track) for place, own in frames.items())
-    rows = join_tracks(
-        [Tracks(none, none, nowhere[:, 0], nowhere, np.float32(nowhere), intensity=np.float32(none)), *each]
-    )
+    rows = join_tracks([Tracks(none, none, nowhere[:, 0], nowhere, nowhere, intensity=nowhere[:, 0]), *each])
     rows = rows[np.bincount(rows.track)[rows.track] > 1]
     if len(frames) > 2:
         slopes = np.stack([camera.jacobian(method.grid.bounds.mean(1)) for camera in method.cameras])

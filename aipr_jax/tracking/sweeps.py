@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from aipr_jax.tracking.breaks import judge_step
+from aipr_jax.tracking.breaks import Verdict, judge_step
 from aipr_jax.tracking.detectors import Detector
 from aipr_jax.tracking.hindsight import Linked, Trace, decide
 from aipr_jax.tracking.launching import Steps, foreseen_steps, launch, matched_steps
@@ -66,6 +66,7 @@ def _sweep(
     """Yields each frame when it is done."""
     known, traces = {frame: stretch.steps(frame - order.step, frame) for frame in order[1:]}, []
     histories: Histories | None = None
+    verdict = Verdict(True, False, 0.0)
     spacing = float(np.ptp(detector.box, axis=1).max())
     detector.plan(wanted)
 
@@ -92,8 +93,8 @@ def _sweep(
             stretch.expected[frame, order.step] = expected_of(ahead, spacing)
         found = found or visit(frame)
         now, ended = continued(in_step(ahead, found), found, spacing, detector.box)
+        verdict = judge_step(ahead, now, verdict.pace)
         if len(found.real) and pair not in stretch.sure:
-            verdict = judge_step(ahead, now)
             stretch.breaks = stretch.breaks - {pair} if verdict.goes_on else stretch.breaks | {pair}
             stretch.sure |= {pair} if verdict.is_sure else set()
         if pair in stretch.breaks:

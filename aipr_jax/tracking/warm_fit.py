@@ -95,7 +95,7 @@ def first_guess(expected: Sequence[Expected], earlier: Detections, exposure: flo
     guess = _Guess(earlier.position, earlier.sigma**2, earlier.looks, none[:, 0], none, none, earlier.real > _SURE)
     for own in expected:
         guess = _with_expected(guess, own)
-    position, _, looks, hold, pull, velocity, _ = (np.float32(array[guess.kept].T) for array in guess)
+    position, _, looks, hold, pull, velocity, _ = (array[guess.kept].T.astype(np.float32) for array in guess)
     particles = FitParticles.plain(position, looks[0] * np.exp(SIZE_DIMMING * looks[1]), len(looks) - 2)
     anchor = np.where(hold > 0, pull / np.maximum(hold, 1e-30), position)
     return particles._replace(

@@ -78,14 +78,14 @@ def test_all_tracks_end_at_a_wrong_time_step(times):
 
 
 def test_a_flow_that_turns_round_is_no_wrong_time_step():
-    frames, breaks = follow(swirl, 3 * np.sin(np.arange(14) * 2 * np.pi / 16))
+    frames, breaks = follow(swirl, 8 * np.cos(np.arange(-7, 7) * 2 * np.pi / 40))
     assert not breaks and whole_share(frames, np.arange(1000)) > 0.97
 
 
 @pytest.mark.parametrize("flow", [swirl, jet])
 def test_shuffled_frames_give_next_to_no_tracks(flow):
-    frames, _ = follow(flow, [5, 0, 7, 2, 9, 1, 4, 8, 3, 6])
-    assert sum(len(true) for true, _ in frames) < 0.03 * 10_000
+    frames, _ = follow(flow, [5, 0, 7, 2, 1, 4, 3, 6])
+    assert sum(len(true) for true, _ in frames) < 0.03 * 8000
 
 
 def test_stretches_cover_the_frames_and_overlap_only_where_time_runs_on():

@@ -26,7 +26,7 @@ def _with_context(experiment: Experiment, out: Path, frames: Sequence[int]) -> I
     each = zip(
         frames, numbered((read_links(links_file(out, i)) for i in frames), experiment.grid.voxel_size), strict=True
     )
-    ticks, held = np.array(experiment.timeline.ticks) * float(experiment.file.timing.dt or 1), {}
+    ticks, held = np.array(experiment.timeline.ticks) * float(experiment.file.timing.dt or 1), dict[int, Tracks]()
     for start in sorted({index - index % _PART_FRAMES for index in frames}):
         wanted = range(start - _CONTEXT, start + _PART_FRAMES + _CONTEXT)
         more = sum(index in wanted and index not in held for index in frames)

@@ -73,7 +73,8 @@ class TrackWork:
         """The outcome of a span's last frame, the writing of which stores the frames before it."""
         if self._is_hopeless():
             raise ReconstructionError("no frame before it could be reconstructed")
-        span, contents, unread, started = self.spans[key], {}, {}, time.perf_counter()
+        span, started = self.spans[key], time.perf_counter()
+        contents, unread = dict[int, str](), dict[int, InputError]()
 
         def read(frame: int) -> np.ndarray:
             try:
