@@ -86,3 +86,11 @@ def test_spray_training(benchmark, monkeypatch, tiny_classifier, tmp_path, capsy
     benchmark("spray_training").compare_training(SimpleNamespace(data=labels, images=72, epochs=2), tmp_path)
     printed = capsys.readouterr().out
     assert "best validation loss came after 1 s" in printed and "best validation accuracy came after 2 s" in printed
+
+
+@pytest.mark.long
+def test_tracking(benchmark, monkeypatch):
+    monkeypatch.setitem((module := benchmark("tracking")).FRAMES, "small", (5,))
+    monkeypatch.setitem(sys.modules, "pyopenlpt", None)  # the peer would silence this process
+    (row,) = table(module)
+    assert float(row["Found, %"]) > 85 and float(row["Ghosts, %"]) < 0.5

@@ -134,7 +134,7 @@ def test_running_velocity_and_clusters(lab, short_trainings):
     assert [solid.transparent for solid in aipr_jax.load_experiment("solids.toml").solids] == [False, True]
     with Path("experiment.toml").open("a") as file:
         file.write(timing)
-    for page in ("running", "velocity", "clusters"):
+    for page in ("running", "tracks", "velocity", "clusters"):
         run_page(page)
     assert speeds("result") == pytest.approx([25, -50, 75], abs=0.3)
     assert aipr_jax.load_model("aipr", "scratch/paper").training["steps"] == 40
@@ -173,6 +173,19 @@ def test_real_recording(recordings, tmp_path, monkeypatch):
         options = {"valid": experiment.valid, "volume": False, "check_cameras": check_cameras}
         with pytest.raises(aipr_jax.ReconstructionError, match="cameras disagree"):
             aipr_jax.reconstruct_images(experiment.read_frame(3), shifted, experiment.grid, **options)
+
+
+@pytest.mark.long
+def test_jet_tutorial(recordings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("jet.toml").write_text(*blocks("jet-tutorial", "toml"))
+    for name in ("img", "cal", "parameters"):
+        Path(name).symlink_to(recordings / "openptv_jet" / name)
+    run_page("jet-tutorial")
+    table = aipr_jax.read_tracks("result").to_pandas().dropna(subset="x_measured")
+    long = table[table.groupby("track").x.transform("size") >= 6]
+    assert len(long) >= 550 * 20 and (long.u < -700).sum() > 100 and (long.u > 700).sum() < 5
+    assert long.y[long.u < -700].median() == pytest.approx(13, abs=3)
 
 
 def test_spray_tutorial(lab, short_trainings, monkeypatch):

@@ -13,7 +13,7 @@ from aipr_jax.reconstruction.reconstructor import Reconstructor
 from aipr_jax.reconstruction.verdict import is_sound
 from aipr_jax.tracking.detectors import make_detector
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
-from aipr_jax.tracking.sweeps import Stretch, lengths, sweep_stretch
+from aipr_jax.tracking.passes import Stretch, lengths, pass_to_and_fro
 from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 from aipr_jax.velocimetry.specks import find_specks
@@ -145,7 +145,7 @@ def track_stretch(
     """
     detector, frames = make_detector(method, read), {}
     reach = max_shift and max_shift * method.grid.voxel_size / detector.space.voxel_size
-    stretch = sweep_stretch(detector, len(places), reach, on_progress)
+    stretch = pass_to_and_fro(detector, len(places), reach, on_progress)
     for frame, tracked in believed(stretch).items():
         if found := detector.found.get(frame):
             chance = np.where(tracked, ghost_chances(stretch, frame), 1)

@@ -84,7 +84,7 @@ def test_a_damaged_frame_is_named_and_bridged(flowing, tmp_path, error_of):
     (folder / "cam2" / "frame_0002.tif").write_bytes(b"II*\0")
     assert "frame_0002.tif" in error_of("track", folder / flowing.name, "--out", tmp_path / "out")
     table = pd.read_parquet(tmp_path / "out" / "tracks")
-    assert (table.frame == 1).sum() > 300 and table[table.frame == 2].x_measured.isna().all()
+    assert 2 not in set(table.frame) and len({*table.track[table.frame == 1]} & {*table.track[table.frame == 3]}) > 280
 
 
 def swirling(points):

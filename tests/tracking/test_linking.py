@@ -14,7 +14,7 @@ from aipr_jax.tracking.joining import numbered
 from aipr_jax.tracking.linking import Detections
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.tracking.stretches import believed
-from aipr_jax.tracking.sweeps import sweep_stretch
+from aipr_jax.tracking.passes import pass_to_and_fro
 
 SIGMA = np.array([0.05, 0.05, 0.12])
 
@@ -42,7 +42,7 @@ def follow(flow, times, missed=0.0, ghosts=0.0, specks=0):
         frames.append((Detections(position, sigma, real, real[:, None]), np.r_[seen, np.full(count + specks, -1)]))
     box = np.array([[-1e3, 1e3]] * 3)
     detector = SimpleNamespace(box=box, plan=lambda _: None, detect=lambda frame, *_: (frames[frame][0], False))
-    stretch = sweep_stretch(detector, len(frames), None, lambda _: None)
+    stretch = pass_to_and_fro(detector, len(frames), None, lambda _: None)
     kept = believed(stretch)
     return [(true[kept[i]], stretch.linked[i].track[kept[i]]) for i, (_, true) in enumerate(frames)], stretch.breaks
 

@@ -13,7 +13,7 @@ from aipr_jax.io.links import read_links
 from aipr_jax.io.tracks import part_path, track_parts, write_tracks
 from aipr_jax.piv.experiment.experiment import Experiment
 from aipr_jax.piv.results.recognition import digest
-from aipr_jax.piv.results.track_record import links_file
+from aipr_jax.piv.results.track_record import links_file, tracked_frames
 from aipr_jax.tracking.joining import numbered
 from aipr_jax.tracking.smoothing import Smoothing, choose_smoothing, smooth_tracks
 
@@ -35,11 +35,12 @@ def _with_context(experiment: Experiment, out: Path, frames: Sequence[int]) -> I
         yield range(start, start + _PART_FRAMES), replace(rows, t=ticks[rows.frame])
 
 
-def gather_tracks(experiment: Experiment, tracks: Ledger, frames: Sequence[int]) -> None:
-    """Brings tracks/ up to date with these frames' links. Call it while holding the folder."""
+def gather_tracks(experiment: Experiment, tracks: Ledger, frames: Ledger) -> None:
+    """Brings tracks/ up to date with the links, but for failed frames. Call it while holding the folder."""
     out, dt = tracks.kind.path.parent, experiment.file.timing.dt
     earlier, parts, smoothing = tracks.notes.get("parts", {}), {}, None
-    for own, rows in _with_context(experiment, out, frames):
+    for own, rows in _with_context(experiment, out, tracked_frames(tracks, frames)):
+        rows = rows[~np.isin(rows.frame, list(frames.failed))] if frames.failed else rows
         if not (wanted := (rows.frame >= own.start) & (rows.frame < own.stop)).any():
             continue
         if smoothing is None or not smoothing.levels:

@@ -38,9 +38,10 @@ def open_tracks(
 
 
 def tracked_frames(tracks: Ledger, frames: Ledger) -> list[int]:
-    """Those whose links are of the images that run.json has now."""
+    """Those whose links are of the images that run.json has now; and failed ones, which tracks may bridge."""
     return [
         index
-        for index in sorted(tracks.done.keys() & frames.done.keys() - set(tracks.pending(tracks.done)))
-        if frames.done[index].get("content") in (None, tracks.done[index]["content"])
+        for index in sorted(tracks.done.keys() - set(tracks.pending(tracks.done)))
+        if index in frames.failed
+        or (index in frames.done and frames.done[index].get("content") in (None, tracks.done[index]["content"]))
     ]

@@ -167,5 +167,5 @@ def track_frames(
     if tracks.done and not (tracks.is_replacing or ledger.is_replacing):
         with tracks.last_to_leave():
             ledger.save()  # which takes in other runs' frames
-            gather_tracks(experiment, tracks, tracked_frames(tracks, ledger))
+            gather_tracks(experiment, tracks, ledger)
     return tracks

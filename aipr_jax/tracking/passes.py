@@ -1,4 +1,4 @@
-"""Tracks a stretch of frames by sweeping to and fro, until a sweep gains next to nothing.
+"""Tracks a stretch of frames by passing to and fro, until a pass gains next to nothing.
 
 In each frame, the detector is told where the frames on both sides expect particles. This is the idea of Shake-The-Box
 (Schanz, Gesemann and Schröder 2016), and of its multi-pass and two-pulse forms.
@@ -28,7 +28,7 @@ from aipr_jax.velocimetry.neighbours import particle_spacing
 
 log = logging.getLogger(__name__)
 
-_MOST_VISITS = 24, 6  # of frames in all, and sweeps; whichever allows more
+_MOST_VISITS = 24, 6  # of frames in all, and passes; whichever allows more
 _GAIN = 0.004  # share of the tracked particles, below which another visit to a frame is not worth its time
 
 
@@ -48,7 +48,7 @@ class Stretch:
         return np.intersect1d(self.linked[start].track, self.linked[end].track)
 
     def steps(self, start: int, end: int) -> Steps:
-        """Between two frames, as the last sweep linked them."""
+        """Between two frames, as the last pass linked them."""
         if not self.linked:
             return Steps(np.zeros((0, 3)), np.zeros((0, 3)))
         _, first, second = np.intersect1d(self.linked[start].track, self.linked[end].track, return_indices=True)
@@ -60,7 +60,7 @@ def _spacing(found: Detections) -> float:
     return particle_spacing(found.position) / np.cbrt(found.real.mean())
 
 
-def _sweep(
+def _one_pass(
     stretch: Stretch, detector: Detector, order: range, wanted: Sequence[int], max_shift: float | None
 ) -> Iterator[int]:
     """Yields each frame when it is done."""
@@ -85,20 +85,19 @@ def _sweep(
         before = stretch.found[frame - order.step]
         spacing = _spacing(before) if len(before.real) > 2 else spacing
         steps = max(foreseen_steps(histories), known[frame], key=lambda own: len(own.start))
-        # With nothing known of the flow, the frame must be seen first.
-        found = None if steps.are_enough else visit(frame)
-        steps = (matched := found and matched_steps(before, found, max_shift)) or steps
+        if is_blind := not steps.are_enough:  # with nothing known of the flow, the frame must be seen first
+            steps = matched_steps(before, visit(frame), max_shift)
         ahead, pair = predicted(histories := launch(histories, steps, spacing)), min(frame, frame - order.step)
         if pair not in stretch.sure or pair not in stretch.breaks:
             stretch.expected[frame, order.step] = expected_of(ahead, spacing)
-        found = found or visit(frame)
+        found = stretch.found[frame] if is_blind else visit(frame)
         now, ended = continued(in_step(ahead, found), found, spacing, detector.box)
         verdict = judge_step(ahead, now, verdict.pace)
         if len(found.real) and pair not in stretch.sure:
             stretch.breaks = stretch.breaks - {pair} if verdict.goes_on else stretch.breaks | {pair}
             stretch.sure |= {pair} if verdict.is_sure else set()
         if pair in stretch.breaks:
-            if stretch.expected.pop((frame, order.step), None) and steps is not matched and frame in wanted:
+            if stretch.expected.pop((frame, order.step), None) and not is_blind and frame in wanted:
                 del stretch.found[frame]  # it was misled
                 found = visit(frame)
             now, ended = first_histories(found), histories.chance
@@ -121,21 +120,21 @@ def _tracked(stretch: Stretch) -> np.ndarray:
     return np.array([(length[stretch.linked[frame].track] >= min(3, count)).sum() for frame in range(count)])
 
 
-def sweep_stretch(
+def pass_to_and_fro(
     detector: Detector, count: int, max_shift: float | None, on_progress: Callable[[float], None]
 ) -> Stretch:
     """Tracks `count` evenly spaced frames. `on_progress` is told about the share of the work that is done."""
     stretch, tracked, gaining = Stretch(), np.zeros(count), np.ones(count, bool)
     for number in range(max(_MOST_VISITS[0] // count, _MOST_VISITS[1])):
         order = range(count)[:: -1 if number % 2 else 1]
-        # The frame at which a sweep turns has just been visited.
+        # The frame at which a pass turns has just been visited.
         wanted = [frame for frame in order[bool(number) :] if gaining[frame] and frame not in stretch.final]
         if not wanted or (number and not tracked.any()):
             break
-        for done, _ in enumerate(_sweep(stretch, detector, order, wanted, max_shift), 1):
+        for done, _ in enumerate(_one_pass(stretch, detector, order, wanted, max_shift), 1):
             on_progress(1 - 0.5**number * (1 - done / count / 2))
         before, tracked = tracked, _tracked(stretch)
         gain = np.convolve(np.pad(tracked - before, 1, "edge"), np.ones(3) / 3, "valid")
         gaining = (gain > _GAIN * tracked) | (number == 0)
-        log.debug("sweep %d: visited %d frames; tracked %s", number, len(wanted), tracked.tolist())
+        log.debug("pass %d: visited %d frames; tracked %s", number, len(wanted), tracked.tolist())
     return stretch
