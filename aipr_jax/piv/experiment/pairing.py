@@ -43,7 +43,9 @@ def _differ(a: float | None, b: float | None) -> bool:
     return (a is None) != (b is None) or (a is not None and b is not None and abs(a - b) > max(0.3, 0.2 * max(a, b)))
 
 
-def check_evenly_spaced(pairs: Sequence[int], shift_of: Callable[[int], float | None]) -> None:
+def check_evenly_spaced(
+    pairs: Sequence[int], shift_of: Callable[[int], float | None], *, has_tracks: bool = False
+) -> None:
     """Refuses an assumed pairing if the first pairs' shifts, in voxels and None where none is found, alternate."""
     shifts: list[float | None] = []
     for place, index in enumerate(pairs[:_TRIED]):
@@ -57,4 +59,5 @@ def check_evenly_spaced(pairs: Sequence[int], shift_of: Callable[[int], float | 
         moves = " and ".join("no common way" if shift is None else f"{shift:.2g} voxels" for shift in shifts[:2])
         raise InputError(
             f"the particles of pairs {pairs[0]} and {pairs[1]} move {moves}, as double frames would: {HOW_TO_STATE}"
+            + ". For double frames, add --overwrite, which replaces the tracks" * has_tracks
         )

@@ -106,7 +106,7 @@ def velocity(
             method = pair_method(experiment, reconstructed, ledger, settings, spacing, ready)
             measuring = Measuring(ledger, method, names, advice)
             if assumed and len(ready) > 1 and not ledger.done:
-                check_evenly_spaced(ready, measuring.trial)
+                check_evenly_spaced(ready, measuring.trial, has_tracks=bool(settings.tracks))
             measuring.run(ready, frames_at_once(experiment.grid, experiment.valid.size, technique, jobs), on_progress)
     gather(ledger, names, is_noisy if settings.check_steps else None)
     _raise_failures((reconstructed, needed), (ledger, ready))
