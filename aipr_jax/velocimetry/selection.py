@@ -18,7 +18,7 @@ _NEIGHBOURHOODS, _CONSIDERED = 40, 2000  # in which particles are left out; and 
 _LEFT_OUT = range(0, 28, 4)  # of the particles around the middle of each, by their distance
 _NEARLY = 0.03  # freedom of a flow that has a little divergence
 _FREER, _LONGER = 0.97, 0.96  # of the error: what a freer flow, and further frames, must bring it down to
-_QUARTILES = 3.14  # a normal error's sigma, over the size that a quarter of them stay below
+_QUANTILES = {0.25: 0.319, 0.5: 0.674, 0.75: 1.150}  # shares of normal errors, and the sigmas that they stay below
 _FACTORS = np.geomspace(0.75, 2.5, 30)  # by which sigma may be corrected
 _WILD = 5.0  # sigmas, beyond which a miss counts no further
 
@@ -121,7 +121,8 @@ def _witnesses(instant: Samples, rows: np.ndarray, solids: Sequence[Solid]) -> t
 def _judged(trial: Trial, model: Model) -> Choice:
     """With what the misses tell of the values' noise and of sigma."""
     misses, stated = trial.misses(model)[0].reshape(-1, 3), trial.samples.sigma
-    typical = _QUARTILES * np.quantile(misses, 0.25, 0)
+    # The least of several estimates, since too large a noise would take a weak flow for calm.
+    typical = np.min([np.quantile(misses, share, 0) / sigmas for share, sigmas in _QUANTILES.items()], 0)
     noise = typical if stated is None else np.minimum(typical, 2 * np.median(stated, 0))
     model = model._replace(noise=Noise(model.noise.share, noise**2))
     misses, sigma = (own.reshape(-1, 3) for own in trial.misses(model, with_sigma=True))

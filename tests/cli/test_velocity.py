@@ -147,7 +147,7 @@ def test_velocity_goes_on_with_the_users_model(experiment, error_of, quick):
     assert "the same --model" in error_of("velocity", experiment, "--out", out, *options[2:])
 
 
-@pytest.mark.parametrize(("route", "apart"), [(["--no-tracks"], 0.8)])
+@pytest.mark.parametrize(("route", "apart"), [(["--no-tracks"], 0.8), pytest.param([], 0.5, marks=pytest.mark.long)])
 def test_a_troubled_recording(route, apart, scenes, tmp_path, error_of, capsys, quick):
     """Its axes are left-handed, its first frame is nearly empty, one is repeated and one was dropped."""
     scene, conditions, frames = scenes[0], aipr_jax.Conditions(ppp=0.04), []
