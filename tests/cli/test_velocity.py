@@ -209,6 +209,25 @@ def test_solids_count_among_the_settings(whole, tmp_path, error_of):
         assert "another solids" in message and f"all {redone}" in message
 
 
+def test_pressure_is_refused_before_any_work_where_there_can_be_none(experiment, error_of):
+    bare, out = experiment.read_text(), experiment.parent / "out"
+    timing, water = (
+        '[timing]\ndt = 0.002\npairing = "time-resolved"\n',
+        "[Fluid]\nDensity = 1000\nkinematic_viscosity = 1e-6\n",
+    )
+    for words, text, *options in [
+        ("needs [fluid]", timing),
+        ("needs [fluid]", timing + "[fluid]"),
+        ("did you mean 'kinematic_viscosity'", timing + water.replace("kinematic_", "")),
+        ("greater than 0", timing + water.replace("1000", "-1")),
+        ("needs dt", water),
+        ("double frames give no pressure", timing + water, "--pairing", "double-frame"),
+        ("are for --method fit", timing + water, "--method", "mlos"),
+    ]:
+        experiment.write_text(bare + text)
+        assert words in error_of("velocity", experiment, "--out", out, "--pressure", *options) and not out.exists()
+
+
 def test_a_bad_frame_costs_only_its_own_pairs(experiment, error_of, quick):
     (experiment.parent / "cam2" / "frame_0001.tif").write_bytes(b"II*\0")
     assert "frame_0001.tif" in error_of("velocity", experiment, "--out", experiment.parent / "out", *MLOS)
