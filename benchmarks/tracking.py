@@ -41,7 +41,7 @@ def _scores(found: Sequence[np.ndarray], true: Sequence[np.ndarray]) -> Row:
 
 def rows(args: argparse.Namespace) -> Iterator[Row]:
     yield "Size", "Frames", "Program", "First run, s", "Second run, s", "Peak GB", "Found, %", "Ghosts, %"
-    for size, frames in ((size, frames) for size in args.sizes for frames in FRAMES[size]):
+    for size, frames in [(own, count) for own in args.sizes for count in FRAMES[own]]:
         with tempfile.TemporaryDirectory() as name:
             scene, out, runs = Path(name, "scene"), Path(name, "out"), []
             true, is_long = in_new_process(_write, scene, size, frames), size == "large" or frames > 100

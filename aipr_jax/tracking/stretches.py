@@ -12,8 +12,8 @@ from aipr_jax.reconstruction.finders import Found
 from aipr_jax.reconstruction.reconstructor import Reconstructor
 from aipr_jax.reconstruction.verdict import is_sound
 from aipr_jax.tracking.detectors import make_detector
-from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.tracking.passes import Stretch, lengths, pass_to_and_fro
+from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.pairs import FramePair, Matches
 from aipr_jax.velocimetry.specks import find_specks

@@ -12,9 +12,9 @@ from aipr_jax.io.links import FrameLinks
 from aipr_jax.piv.runs.track import _stretches
 from aipr_jax.tracking.joining import numbered
 from aipr_jax.tracking.linking import Detections
+from aipr_jax.tracking.passes import pass_to_and_fro
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.tracking.stretches import believed
-from aipr_jax.tracking.passes import pass_to_and_fro
 
 SIGMA = np.array([0.05, 0.05, 0.12])
 
