@@ -16,6 +16,7 @@ from aipr_jax.fields.assimilation.window import Instant, Window
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.geometry.solids import Solid
 from aipr_jax.geometry.tracks import Tracks
+from aipr_jax.velocimetry.blas import one_blas_thread
 from aipr_jax.velocimetry.neighbours import particle_spacing
 
 FRAMES = 12  # in a window
@@ -120,6 +121,7 @@ def assimilate(
 class _Scaled:
     """A window, seen in the tracks' own units."""
 
+    @one_blas_thread()
     def __init__(
         self,
         tracks: Tracks,
@@ -170,6 +172,7 @@ class _Scaled:
         kept = tracks[~np.isin(tracks.track, self.window.left_out)]
         self.ruling = judge(self.window, lambda n, at: plain(kept, frames.start + n, cells.to_world(at)) * dt / cell)
 
+    @one_blas_thread()
     def at(self, t: float, time: float, density: float) -> Assimilated:
         (verdict, has_velocity, has_pressure), speed = self.ruling, self.cell / self.dt
         instant = self.window.at(time) if has_velocity or has_pressure else None
