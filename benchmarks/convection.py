@@ -65,7 +65,10 @@ def _advance(state: np.ndarray, step: float, buoyancy: float) -> np.ndarray:
 
 def _mirrored(state: np.ndarray) -> np.ndarray:
     values = _values(state)
-    return _modes(values + np.roll(values[..., ::-1], 1, -1) * np.float32([1, 1, -1, -1])[:, None, None, None]) / 2
+    return (
+        _modes(values + np.roll(values[..., ::-1], 1, -1) * np.array([1, 1, -1, -1], np.float32)[:, None, None, None])
+        / 2
+    )
 
 
 def developed(seed: int = 0) -> np.ndarray:
@@ -83,7 +86,7 @@ def record(state: np.ndarray, bounds: np.ndarray, spacing: float, *, heated: boo
     """
     rng, half = np.random.default_rng(0), 0.06 * spacing / float(_values(state[:3]).std())
     outer = bounds + 3 * spacing * np.array([[-1, 1], [-1, 1], [0, 0]])
-    points, rows = rng.uniform(*outer.T, (round(np.prod(np.diff(outer)) / spacing**3), 3)), []
+    points, rows = rng.uniform(outer[:, 0], outer[:, 1], (round(np.prod(np.diff(outer)) / spacing**3), 3)), []
     start = _field(state[:3])
     for frame in range(12):
         seen = np.flatnonzero(((points >= bounds[:, 0]) & (points <= bounds[:, 1])).all(1))

@@ -106,7 +106,7 @@ def rows_of(name: str, state: np.ndarray) -> Iterator[Row]:
     side, spacing, heated = FLOWS[name]
     bounds = np.array([[0, side], [0, side], [0, np.pi]])
     measured, truth = convection.record(state, bounds, spacing, heated=heated)
-    tracks, nodes = smooth_tracks(measured), Grid.from_bounds(*bounds, spacing / 2)
+    tracks, nodes = smooth_tracks(measured), Grid.from_bounds((0, side), (0, side), (0, np.pi), spacing / 2)
     points = node_points(nodes).reshape(-1, 3)
     inner = ((points > bounds[:, 0] + spacing) & (points < bounds[:, 1] - spacing)).all(1)
     velocity, vorticity, pressure = (field(points[inner]) for field in truth)

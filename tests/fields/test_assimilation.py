@@ -102,11 +102,15 @@ def test_a_wrong_viscosity_or_time_step_is_named(viscosity, clock):
 
 
 @pytest.mark.long
-def test_a_better_plain_field_stands():
-    flow = flows.burgers()
+@pytest.mark.parametrize("gap", [4.5, np.inf], ids=["Poiseuille", "uniform"])
+def test_a_better_plain_field_stands_and_exact_tracks_keep_their_pressure(gap):
+    flow = flows.poiseuille()
+    flow = replace(flow, velocity=lambda p: 30 * (1 - (p[..., 2:] / gap) ** 2) * np.array([1.0, 0, 0]))
     result = middle(tracks_in(flow, noise=0), flow.viscosity, plain=lambda _, __, places: flow.velocity(places))
-    assert "plain field" in result.verdict.doubt
-    assert np.isnan(result.velocity).all() and np.isnan(result.pressure).all()
+    assert not result.verdict.doubt.startswith("no pressure")
+    assert result.verdict.error < 1e-6 or np.isnan(result.velocity).all()
+    true = flow.pressure(flows.node_points(SMALL))
+    assert np.nanstd(result.pressure - true * (gap < np.inf)) < 0.05 * true.std()
 
 
 @pytest.mark.long

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from aipr_jax.fields.assimilation.basis import axis_of, polynomials
@@ -45,6 +46,10 @@ def _among_particles(tile: Tile, fluid: Fluid, frames: int) -> np.ndarray:
     return seeded & is_open
 
 
+def _on_device(values: ArrayLike) -> jax.Array:
+    return jax.device_put(np.asarray(values, np.float32))
+
+
 def _times(matrices: np.ndarray, unknowns: np.ndarray) -> np.ndarray:
     return np.asarray(np.einsum("ab...,bc...->ac...", matrices, unknowns))
 
@@ -66,7 +71,7 @@ class Fitter:
 
         self.value = polynomials(frames, np.arange(frames))
         self.slope = self.value.T @ polynomials(frames, np.arange(frames), 1)
-        self.envelopes = np.float32(1), hollowness(self.holds)
+        self.envelopes = np.ones(()), hollowness(self.holds)
         self.curvatures = [Curvature(self.axes, self.value, spectrum, is_layer=own) for own in (False, True)]
 
         order = np.argsort(rows.frame, kind="stable")
@@ -87,19 +92,21 @@ class Fitter:
         equations = data * rung.memory**2
         scalings = [own.scaling(data, equations, self.slope, state.viscosity, self.speed) for own in self.curvatures]
         freedom = self._viscosity_scale(state, equations) if fit_viscosity else 0.0
+        parts = zip(scalings, self.envelopes, strict=True)
         problem = Problem(
             self.axes,
-            self.value.astype(np.float32),
-            self.slope.astype(np.float32),
-            tuple(Part(own.to_potential, own.prior, on) for own, on in zip(scalings, self.envelopes, strict=True)),
-            np.array([state.viscosity, freedom], np.float32),
+            _on_device(self.value),
+            _on_device(self.slope),
+            tuple(Part(*map(_on_device, (own.to_potential, own.prior, envelope))) for own, envelope in parts),
+            _on_device([state.viscosity, freedom]),
             self._by_frame(self.places),
             self._by_frame(self.velocities),
             self._by_frame(weights * used[:, None]),
-            _TOLERANCE * self._by_frame(around).clip(1),
-            self.holds * np.float32(np.sqrt(equations)),
+            self._by_frame(around.clip(1) * _TOLERANCE, padding=1),
+            _on_device(self.holds * np.sqrt(equations)),
         )
-        start = Unknowns(tuple(map(_times, (own.from_white for own in scalings), state.white)), np.float32(0))
+        scaled = map(_times, (own.from_white for own in scalings), state.white)
+        start = Unknowns(tuple(map(_on_device, scaled)), _on_device(0))
         end, outcome = jax.device_get(descend(start, problem, rung.steps))
         return FitState(
             tuple(map(_times, (own.to_white for own in scalings), end.parts)),
@@ -108,10 +115,10 @@ class Fitter:
             outcome.predicted[self.slot] - self.velocities,
         )
 
-    def _by_frame(self, values: np.ndarray) -> np.ndarray:
-        padded = np.zeros(self.size + values.shape[1:], np.float32)
+    def _by_frame(self, values: np.ndarray, padding: float = 0) -> jax.Array:
+        padded = np.full(self.size + values.shape[1:], padding, float)
         padded[self.slot] = values
-        return padded
+        return _on_device(padded)
 
     def _viscosity_scale(self, state: FitState, equations: float) -> float:
         """The change of viscosity that alters the objective by about one."""

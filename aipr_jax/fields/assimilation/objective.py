@@ -110,7 +110,9 @@ def objective(unknowns: Unknowns, problem: Problem) -> tuple[jax.Array, Outcome]
         first = [matrix[:, :count] for matrix, count in zip(modes, scaled.shape[:1:-1], strict=True)]
         return [part.envelope * _along_each(first, amplitudes[:, n]) for n in range(3)]
 
-    velocity = curl([sum(terms) for terms in zip(*map(on_nodes, problem.parts, unknowns.parts), strict=True)])
+    velocity = curl(
+        [functools.reduce(jnp.add, terms) for terms in zip(*map(on_nodes, problem.parts, unknowns.parts), strict=True)]
+    )
     splines = at_frames([_along_each(to_spline, own) for own in velocity])
     predicted = jnp.stack([jax.vmap(_read_spline)(own, problem.places) for own in splines], -1)
     misfit = (problem.weights * (predicted - problem.velocities) ** 2).sum(-1)

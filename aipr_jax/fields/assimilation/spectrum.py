@@ -17,6 +17,7 @@ _PATCHES, _NEIGHBOURS = (
 )  # places whose likelihood chooses the spectrum, and particles at each in each of 2 frames
 _APART = 4  # frames between those two; smoothing correlates a track's errors over fewer
 _OUTER = 6.0  # cells. Eddies above this size are fixed by the particles, whatever the prior
+_JITTER = 1e-7  # of the variance, above the error of its table
 _CLEARLY = 0.7  # a drift must bring the change of the pattern below this share
 _K = np.geomspace(0.005, 4 * CUTOFF, 300)  # radians a cell
 _SHELL = 4 * np.pi * _K**2 * np.gradient(_K)
@@ -78,7 +79,9 @@ def fit_spectrum(places: np.ndarray, velocities: np.ndarray, variances: np.ndarr
         curves = table.c @ (spectrum.density(_K)[:, None] * spectrum.memory(_K, np.array([0, lag])))
         now, later = (between @ curves).T.reshape(2, *distance.shape)
         covariance = (
-            np.where(is_later, later, now) + scale + (noise + spectrum.scatter)[..., None] * np.eye(rows.shape[1])
+            np.where(is_later, later, now)
+            + scale
+            + (noise + spectrum.scatter + _JITTER * now.max())[..., None] * np.eye(rows.shape[1])
         )
         root = np.linalg.cholesky(covariance)
         squares = (solve_triangular(root, values, lower=True, check_finite=False) ** 2).mean()

@@ -63,7 +63,8 @@ class Window:
         self, rows: Tracks, frames: int, bounds: np.ndarray, lattice: Grid, viscosity: float, solids: Sequence[Solid]
     ):
         self.frames, self.lattice, self.viscosity = frames, lattice, viscosity
-        self.region = region = Grid.from_bounds(*(bounds + np.array([-_BEYOND, _BEYOND])), 1.0)
+        x, y, z = bounds + np.array([-_BEYOND, _BEYOND])
+        self.region = region = Grid.from_bounds(x, y, z, 1.0)
         seeded = np.stack([seeding(rows.position[rows.frame == frame], region) for frame in range(frames)])
         self.seeded, usual = ndimage.uniform_filter1d(seeded, 3, 0, mode="nearest"), seeded.mean(0)
         self.is_open = open_fluid(lattice, solids, usual, region)
