@@ -30,8 +30,9 @@ _MART_ITERATIONS = 4
 _SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
 _SHARPENING = 0.85  # of the residual's blur by one pixel, which is taken from it
-# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after.
-_SETTLED = 0.004
+# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after: then Q
+# has about 0.005 left to gain. Two stages draw even a finished frame a little differently, as a repeated one does not.
+_SETTLED, _SETTLED_IN_REPEAT = 0.012, 0.0025
 _COMPARED_PLANES = 4  # one in so many
 
 StageInputs = tuple[Array, ...]  # four (z, y, x) float16 volumes
@@ -160,11 +161,11 @@ def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables], 
     rays, estimate = softened_rays(images, projector), first_estimate(images, projector)
     lit, previous = _lit_bits(estimate), estimate
     traced, settled = is_traced((images, projector, stages)), jnp.bool_(False)
-    for variables in [*stages, *[stages[-1]] * (repeats or 0)]:
+    for variables, little in [(own, _SETTLED) for own in stages] + [(stages[-1], _SETTLED_IN_REPEAT)] * (repeats or 0):
         following = apply_stage(variables, stage_inputs(estimate, previous, rays, projector))
         estimate, previous = jnp.where(settled, estimate, following) if traced else following, estimate
         if repeats is not None:
-            settled |= change(estimate, previous) < _SETTLED
+            settled |= change(estimate, previous) < little
             if not traced and settled:
                 break
     del previous

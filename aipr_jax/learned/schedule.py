@@ -29,6 +29,8 @@ class Schedule:
                 raise InputError(f"{name} must be above 0, not {getattr(self, name)}")
         if self.seed < 0 or min(self.block) < 8:
             raise InputError(f"the seed must not be negative, nor a block under 8 voxels: {self.seed}, {self.block}")
+        if self.repeats < 0:
+            raise InputError(f"repeats must not be negative, not {self.repeats}")
         if self.method == "aipr" and self.stages != 1:
             raise InputError("--stages is for --method aipr-loop")
 
@@ -42,7 +44,9 @@ SCHEDULES: dict[tuple[Network, Preset], Schedule] = {
     ("aipr", "paper"): Schedule(
         "aipr", 100_000, 32, fields=50, checkpoint_every=100, block=(32, 64, 64), learning_rate=1e-3
     ),
-    ("aipr-loop", "mixed"): Schedule("aipr-loop", steps=1500, batch=4, fields=28, checkpoint_every=750, stages=10),
+    ("aipr-loop", "mixed"): Schedule(
+        "aipr-loop", steps=1500, batch=4, fields=28, checkpoint_every=750, stages=10, repeats=20
+    ),
     ("aipr-loop", "rig"): Schedule("aipr-loop", steps=1200, batch=4, fields=8, checkpoint_every=600, stages=8),
     ("aipr-loop", "paper"): Schedule("aipr-loop", steps=1500, batch=4, fields=12, checkpoint_every=750, stages=10),
 }
