@@ -30,8 +30,8 @@ _MART_ITERATIONS = 4
 _SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
 _SHARPENING = 0.85  # of the residual's blur by one pixel, which is taken from it
-# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after: then Q
-# has about 0.005 left to gain. Two stages draw even a finished frame a little differently, as a repeated one does not.
+# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after: set by
+# trial on synthetic scenes. Two stages draw even a finished frame a little differently, as a repeated one does not.
 _SETTLED, _SETTLED_IN_REPEAT = 0.012, 0.0025
 _COMPARED_PLANES = 4  # one in so many
 
@@ -156,17 +156,21 @@ def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables], 
         images: from `clean_images`, scaled so that one typical particle peaks at 1.
         projector: from `make_projector`.
         stages: a `Model`'s. Each runs once, unless `repeats` is given.
-        repeats: ends as soon as a stage changes little, and runs the last one up to so many more times until then.
+        repeats: ends as soon as a stage changes little. Until then, the last one runs up to so many more times, as
+            long as its changes fall.
     """
     rays, estimate = softened_rays(images, projector), first_estimate(images, projector)
     lit, previous = _lit_bits(estimate), estimate
-    traced, settled = is_traced((images, projector, stages)), jnp.bool_(False)
-    for variables, little in [(own, _SETTLED) for own in stages] + [(stages[-1], _SETTLED_IN_REPEAT)] * (repeats or 0):
+    traced, settled, changed = is_traced((images, projector, stages)), jnp.bool_(False), jnp.float32(1)
+    for number, variables in enumerate([*stages, *[stages[-1]] * (repeats or 0)]):
         following = apply_stage(variables, stage_inputs(estimate, previous, rays, projector))
         estimate, previous = jnp.where(settled, estimate, following) if traced else following, estimate
-        if repeats is not None:
-            settled |= change(estimate, previous) < little
-            if not traced and settled:
-                break
+        if repeats is None:
+            continue
+        changed, before = change(estimate, previous), changed
+        # In noisy images the changes stop falling, and only move ghosts about.
+        settled |= changed < _SETTLED if number < len(stages) else (changed < _SETTLED_IN_REPEAT) | (changed >= before)
+        if not traced and settled:
+            break
     del previous
     return _where_lit(estimate, lit)

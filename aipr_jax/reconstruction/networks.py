@@ -16,6 +16,7 @@ from aipr_jax.tomo.projector import Projector
 log = logging.getLogger(__name__)
 
 _CONDITIONS = {"cameras": "cameras", "ppp": "particles per pixel", "sigma": "voxels of spot sigma"}
+_CROWDED = 0.15  # particles per pixel, as surveyed; below it, repeating the last stage was not seen to gain
 
 
 def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> Callable[[Array, Projector], Array]:
@@ -33,4 +34,6 @@ def solver(settings: Settings, survey: Survey, pixels_per_voxel: float) -> Calla
         return lambda images, projector: aipr(images, projector, model.stages)
     peak = jnp.asarray(spots.peak, jnp.float32)[:, None, None]
     repeats = model.training.get("repeats")  # a model that does not say runs each of its stages once
+    if repeats and here["ppp"] < _CROWDED:
+        repeats = 0
     return lambda images, projector: aipr_loop(images / peak, projector, model.stages, repeats=repeats)
