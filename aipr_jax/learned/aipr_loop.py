@@ -30,7 +30,7 @@ _MART_ITERATIONS = 4
 _SOFTEN = (0.11, 0.78, 0.11)
 _FLOOR = 1e-3  # lets MART bring back what the network has wrongly put out
 _SHARPENING = 0.85  # of the residual's blur by one pixel, which is taken from it
-# A frame is done once a stage changes it by less than this, as 1 − Q between the estimates before and after: set by
+# A frame has settled once a stage changes it by less than this, as 1 − Q between the estimates before and after: set by
 # trial on synthetic scenes. Two stages draw even a finished frame a little differently, as a repeated one does not.
 _SETTLED, _SETTLED_IN_REPEAT = 0.012, 0.0025
 _COMPARED_PLANES = 4  # one in so many
@@ -156,21 +156,25 @@ def aipr_loop(images: Array, projector: Projector, stages: Sequence[Variables], 
         images: from `clean_images`, scaled so that one typical particle peaks at 1.
         projector: from `make_projector`.
         stages: a `Model`'s. Each runs once, unless `repeats` is given.
-        repeats: ends as soon as a stage changes little. Until then, the last one runs up to so many more times, as
-            long as its changes fall.
+        repeats: goes to the last stage as soon as one changes little. If none does, the last runs up to so many more
+            times, as long as its changes fall.
     """
     rays, estimate = softened_rays(images, projector), first_estimate(images, projector)
     lit, previous = _lit_bits(estimate), estimate
     traced, settled, changed = is_traced((images, projector, stages)), jnp.bool_(False), jnp.float32(1)
     for number, variables in enumerate([*stages, *[stages[-1]] * (repeats or 0)]):
-        following = apply_stage(variables, stage_inputs(estimate, previous, rays, projector))
-        estimate, previous = jnp.where(settled, estimate, following) if traced else following, estimate
-        if repeats is None:
+        skipped = settled & (number != len(stages) - 1)  # the last stage draws particles best, so it always runs
+        if not traced and skipped:
             continue
-        changed, before = change(estimate, previous), changed
-        # In noisy images the changes stop falling, and only move ghosts about.
-        settled |= changed < _SETTLED if number < len(stages) else (changed < _SETTLED_IN_REPEAT) | (changed >= before)
-        if not traced and settled:
-            break
-    del previous
+        pair = apply_stage(variables, stage_inputs(estimate, previous, rays, projector)), estimate
+        if traced:
+            pair = jax.tree.map(functools.partial(jnp.where, skipped), (estimate, previous), pair)
+        estimate, previous = pair
+        if repeats is not None:
+            changed, before = change(estimate, previous), changed
+            if number < len(stages):
+                settled |= changed < _SETTLED
+            else:  # in noisy images the changes stop falling, and only move ghosts about
+                settled |= (changed < _SETTLED_IN_REPEAT) | (changed >= before)
+    del pair, previous
     return _where_lit(estimate, lit)

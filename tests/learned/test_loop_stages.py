@@ -25,10 +25,10 @@ def ghost_that_fades(monkeypatch):
 @pytest.mark.parametrize(
     ("factors", "repeats", "left"),
     [
-        ((0.5, 1.0, 0.5), None, 0.25),  # each runs once
-        ((0.5, 1.0, 0.5), 9, 0.5),  # the second changes nothing
+        ((0.5, 1.0, 0.1, 0.5), None, 0.025),  # each runs once
+        ((0.5, 1.0, 0.1, 0.5), 9, 0.25),  # the second changes nothing, so only the last follows
         ((0.5,), 1, 0.25),
-        ((8.0, 0.5), 9, 2),  # here the repeat changes more than the stage before it
+        ((5.0, 0.5), 9, 1.25),  # here the repeat changes more than the stage before it
         ((0.15,), 9, 0.15**3),  # the second turns the volume by 0.13 radian, and the third by only 0.02
     ],
 )
