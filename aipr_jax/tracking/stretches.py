@@ -12,17 +12,11 @@ from aipr_jax.reconstruction.finders import Found
 from aipr_jax.reconstruction.reconstructor import Reconstructor
 from aipr_jax.reconstruction.verdict import is_sound
 from aipr_jax.tracking.detectors import make_detector
-from aipr_jax.tracking.passes import Stretch, lengths, pass_to_and_fro
+from aipr_jax.tracking.passes import pass_to_and_fro
+from aipr_jax.tracking.selection import believed, ghost_chances
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
 from aipr_jax.velocimetry.blas import one_blas_thread
-from aipr_jax.velocimetry.pairs import FramePair, Matches
-from aipr_jax.velocimetry.specks import find_specks
 
-_SHORTEST = 3  # detections: two may pair by chance
-_BEYOND_CHANCE = 6  # successive frames
-_LASTING_DOUBT = 0.15  # share of one frame's doubt that a track does not dispel; measured on synthetic recordings
-_STILL = 2.0  # pixels that a speck may seem to move in all its frames, or in a dozen
-_STRAYS = 0.003  # share of the particles that lie beyond what is taken for each face of the light
 _LIKELY = 0.7  # chance, by one frame's images, from which a particle without a track is listed
 
 
@@ -41,57 +35,6 @@ class TrackedStretch(NamedTuple):
     failed: dict[int, InputError]
 
 
-def _specks(stretch: Stretch) -> np.ndarray:
-    """By track number: which stay in one place while the fluid around them moves, as dirt on a window does."""
-    frames = sorted(stretch.linked)
-    track = np.concatenate([stretch.linked[frame].track for frame in frames])
-    position = np.concatenate([stretch.found[frame].position for frame in frames])
-    time = np.repeat(frames, [len(stretch.linked[frame].track) for frame in frames])
-    count = np.maximum(np.bincount(track), 1)
-    time = time - (np.bincount(track, time) / count)[track]
-    spread = np.maximum(np.bincount(track, time**2), 1e-9)
-    velocity = np.stack([np.bincount(track, time * own) / spread for own in position.T], 1)
-    unjudged, is_speck = (
-        (count >= _SHORTEST) & (np.linalg.norm(velocity, axis=1) * count.clip(max=12) < _STILL),
-        count < 0,
-    )
-    for frame in frames:
-        own = np.flatnonzero(count[stretch.linked[frame].track] >= _SHORTEST)
-        if unjudged[numbers := stretch.linked[frame].track[own]].any():
-            start, rows = stretch.found[frame].position[own], np.arange(len(own))
-            is_speck[numbers] |= unjudged[numbers] & find_specks(
-                FramePair(start, start + velocity[numbers]), Matches(rows, rows)
-            )
-            unjudged[numbers] = False
-    return is_speck
-
-
-def believed(stretch: Stretch) -> dict[int, np.ndarray]:
-    """By frame, a mask of the detections in tracks. A pair counts if time or the light allowed no more."""
-    length, last = lengths(stretch), len(stretch.linked) - 1
-    is_track = length >= _SHORTEST
-    some = np.concatenate([stretch.found[frame].position[own.real > 0.5] for frame, own in stretch.linked.items()])
-    box = (
-        np.quantile(some[:: 1 + len(some) // 20_000], [_STRAYS, 1 - _STRAYS], axis=0).T
-        if len(some)
-        else np.zeros((3, 2))
-    )
-    for frame in range(last):
-        numbers, (start, end) = stretch.shared(frame, frame + 1), stretch.steps(frame, frame + 1)
-        before, after = (((own < box[:, 0]) | (own > box[:, 1])).any(1) for own in (2 * start - end, 2 * end - start))
-        is_track[numbers] |= (before | (frame == 0)) & (after | (frame + 1 == last))
-    is_track &= ~_specks(stretch)
-    # Among many breaks, a few frames may follow one another by chance, at a wrong pace.
-    piece = np.searchsorted(sorted(stretch.breaks), np.arange(last + 1))
-    is_long = np.bincount(piece)[piece] >= min(_SHORTEST + len(stretch.breaks), _BEYOND_CHANCE) * bool(stretch.breaks)
-    return {frame: is_track[own.track] & (own.real > 0.5) & is_long[frame] for frame, own in stretch.linked.items()}
-
-
-def ghost_chances(stretch: Stretch, frame: int) -> np.ndarray:
-    """(n,) that a tracked detection is a ghost, or over a pixel off."""
-    return 1 - stretch.linked[frame].real * (1 - _LASTING_DOUBT * (1 - stretch.found[frame].real))
-
-
 def _with_gaps(rows: Tracks) -> Tracks:
     """With a row for each frame that a track skips, on the straight line, and of infinite sigma."""
     rows = rows[np.lexsort((rows.frame, rows.track))]
@@ -100,16 +43,8 @@ def _with_gaps(rows: Tracks) -> Tracks:
         at = np.flatnonzero(span > skipped)
         position = rows.position[at] + (rows.position[at + 1] - rows.position[at]) * (skipped / span[at])[:, None]
         frame, unknown = rows.frame[at] + skipped, np.full(position.shape, np.inf, np.float32)
-        parts.append(
-            Tracks(
-                rows.track[at],
-                frame,
-                frame.astype(float),
-                position,
-                unknown,
-                intensity=np.full(len(at), np.nan, np.float32),
-            )
-        )
+        unseen = np.full(len(at), np.nan, np.float32)
+        parts.append(Tracks(rows.track[at], frame, frame.astype(float), position, unknown, intensity=unseen))
     return join_tracks(parts)
 
 
@@ -157,9 +92,8 @@ def track_stretch(
     rows = rows[np.bincount(rows.track)[rows.track] > 1]
     if len(frames) > 2:
         slopes = np.stack([camera.jacobian(method.grid.bounds.mean(1)) for camera in method.cameras])
-        offsets = common_offsets(
-            rows, places, shaking_variance(np.stack([own.found.shifts for own in frames.values()]), slopes)
-        )
+        shifts = np.stack([own.found.shifts for own in frames.values()])
+        offsets = common_offsets(rows, places, shaking_variance(shifts, slopes))
         rows = replace(rows, position=rows.position - offsets[rows.frame - places.start])
         frames = {place: _moved(own, -offsets[place - places.start]) for place, own in frames.items()}
     rows = _with_gaps(replace(rows, track=np.unique(rows.track, return_inverse=True)[1]))

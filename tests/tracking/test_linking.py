@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 from aipr_jax.fit.model import streaked
 from aipr_jax.geometry.tracks import Tracks
 from aipr_jax.io.links import FrameLinks
-from aipr_jax.piv.runs.track import _stretches
+from aipr_jax.piv.runs.spans import spans_of
 from aipr_jax.tracking.joining import numbered
 from aipr_jax.tracking.linking import Detections
 from aipr_jax.tracking.passes import pass_to_and_fro
+from aipr_jax.tracking.selection import believed
 from aipr_jax.tracking.steadying import common_offsets, shaking_variance
-from aipr_jax.tracking.stretches import believed
 
 SIGMA = np.array([0.05, 0.05, 0.12])
 
@@ -89,7 +89,7 @@ def test_shuffled_frames_give_next_to_no_tracks(flow):
 
 
 def test_stretches_cover_the_frames_and_overlap_only_where_time_runs_on():
-    spans = _stretches(range(2, 110), [i for i in range(119) if i != 70])
+    spans = spans_of(range(2, 110), [i for i in range(119) if i != 70])
     assert [(own.start, own.stop, tracked.start, tracked.stop) for own, tracked in spans] == [
         (2, 48, 0, 51),
         (48, 71, 45, 71),

@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Outcome = tuple[Record, Callable[[bool], None]]  # an item's entry in the record, and what writes its results
 Progress = Callable[[int, int], None]
 
-_HOPELESS = 5  # failures, with no success before them, after which a run stops
+HOPELESS = 5  # failures, with no success before them, after which a run stops
 _IN_TRANSIT = 2  # items beside those being computed: one is read, and one written
 
 
@@ -121,7 +121,7 @@ def _noting_failure(ledger: Ledger, stop: threading.Event, has_others: bool, ind
         ledger.fail(index, error)
         if has_others:
             log.warning("%s %d failed, and the others go on: %s", ledger.kind.items[:-1], index, error)
-        if isinstance(error, ReconstructionError) and not ledger.done and len(ledger.failed) >= _HOPELESS:
+        if isinstance(error, ReconstructionError) and not ledger.done and len(ledger.failed) >= HOPELESS:
             stop.set()
 
 

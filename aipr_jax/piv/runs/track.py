@@ -1,6 +1,5 @@
 """From an experiment file to particle tracks."""
 
-import itertools
 import logging
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -19,15 +18,14 @@ from aipr_jax.piv.results.track_parts import gather_tracks
 from aipr_jax.piv.results.track_record import open_tracks, tracked_frames
 from aipr_jax.piv.runs.frame_work import FrameWork, sum_up, warn_of_earlier
 from aipr_jax.piv.runs.scheduler import Progress, own_share, raise_failures, run_campaign
-from aipr_jax.piv.runs.track_work import Span, TrackWork
+from aipr_jax.piv.runs.spans import spans_of
+from aipr_jax.piv.runs.track_work import TrackWork
 from aipr_jax.reconstruction.memory import frames_at_once
 from aipr_jax.reconstruction.settings import Pairing, Settings, VelocitySettings
 
 log = logging.getLogger(__name__)
 
-_STRETCH = 48  # frames that are held in memory together; starting one costs about as much as five of them
-_OVERLAP = 3  # frames tracked beyond each end of a stretch, which are enough to confirm a track
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # frames in a warning
 
 
 def track(
@@ -73,7 +71,7 @@ def track(
         refuse_to_replace([out / REPORT_FILE], REPORT_MARK)
     asked = None if frames == slice(None) else selected
     ledger = open_record(experiment, out, chosen, overwrite, asked)
-    own = [index for span in own_share(_stretches(selected, pairs)) for index in span.own]
+    own = [index for span in own_share(spans_of(selected, pairs)) for index in span.own]
     replaces = ledger.is_replacing
     options: dict[str, Any] = dict(pairing=pairing, max_shift=max_shift, overwrite=overwrite, asked=asked, pairs=pairs)
     tracks = track_frames(experiment, ledger, chosen, own, jobs, on_progress, **options)
@@ -96,35 +94,6 @@ def track(
             "all tracks end at %d frames, after which one is missing, repeated or out of order: %s", len(breaks), names
         )
     return tracks.record
-
-
-def _stretches(selected: Sequence[int], pairs: Collection[int]) -> list[Span]:
-    """Successive frames that `pairs` join, cut at multiples of a fixed length, so that --jobs changes no result."""
-    pairs, spans = set(pairs), list[Span]()
-    for index in selected:
-        if (
-            not spans
-            or spans[-1].own.stop != index
-            or index - 1 not in pairs
-            or (index % _STRETCH == 0 and index + _STRETCH // 4 <= selected[-1] and len(spans[-1].own) >= _STRETCH // 4)
-        ):
-            spans.append(Span(range(index, index + 1), range(0)))
-        else:
-            spans[-1] = Span(range(spans[-1].own.start, index + 1), range(0))
-
-    def joined(indices: range) -> int:
-        return len(list(itertools.takewhile(pairs.__contains__, indices)))
-
-    return [
-        Span(
-            own,
-            range(
-                own.start - joined(range(own.start - 1, own.start - 1 - _OVERLAP, -1)),
-                own.stop + joined(range(own[-1], own[-1] + _OVERLAP)),
-            ),
-        )
-        for own, _ in spans
-    ]
 
 
 def track_frames(
@@ -150,7 +119,7 @@ def track_frames(
     pending = set(ledger.pending(selected)) | set(selected) - set(tracked_frames(tracks, ledger))
     if len(pending) < len(selected):
         log.info("%d of %d frames are already tracked", len(selected) - len(pending), len(selected))
-    spans = [span for span in _stretches(selected, pairs or find_pairs(experiment, pairing)) if pending & {*span.own}]
+    spans = [span for span in spans_of(selected, pairs or find_pairs(experiment, pairing)) if pending & {*span.own}]
     if spans:
         if held := len(pending) - len(ledger.pending(pending)):
             log.info("the particle lists of %d frames stay as they are; `aipr track --overwrite` replaces them", held)

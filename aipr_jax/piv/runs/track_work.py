@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,19 +18,13 @@ from aipr_jax.piv.results.recognition import digest
 from aipr_jax.piv.results.run_record import untracked_file
 from aipr_jax.piv.results.track_record import links_file
 from aipr_jax.piv.runs.frame_work import FrameWork
-from aipr_jax.piv.runs.scheduler import Outcome, Progress
+from aipr_jax.piv.runs.scheduler import HOPELESS, Outcome, Progress
+from aipr_jax.piv.runs.spans import Span
 from aipr_jax.piv.runs.surveying import naming_files
 from aipr_jax.reconstruction.fit_method import as_reconstruction
 from aipr_jax.tracking.stretches import TrackedFrame, TrackedStretch, track_stretch
 
 log = logging.getLogger(__name__)
-
-_HOPELESS = 5  # refused frames, with none accepted, after which a run stops
-
-
-class Span(NamedTuple):
-    own: range  # the frames that are stored
-    tracked: range  # with those that overlap the next stretches
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,7 @@ class TrackWork:
         self._on_progress(int(sum(self._visits.values())), sum(len(span.own) for span in self.spans.values()))
 
     def _is_hopeless(self) -> bool:
-        return not self.frames.done and len(self.frames.failed) >= _HOPELESS
+        return not self.frames.done and len(self.frames.failed) >= HOPELESS
 
     def compute(self, key: int, _read: None, device: object) -> Outcome:
         """The outcome of a span's last frame, the writing of which stores the frames before it."""
