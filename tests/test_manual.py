@@ -28,7 +28,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
 EXAMPLES = {
     "sh": "README calibration running velocity clusters training real-recording spray-tutorial install speed"
-    " jet-tutorial tracks",
+    " jet-tutorial tracks formats statistics",
     "toml": "experiment-file velocity real-recording jet-tutorial",
     "python": "library differentiable own-network",
     "csv": "sprays",
@@ -134,7 +134,7 @@ def test_running_velocity_and_clusters(lab, short_trainings):
     assert [solid.transparent for solid in aipr_jax.load_experiment("solids.toml").solids] == [False, True]
     with Path("experiment.toml").open("a") as file:
         file.write(timing)
-    for page in ("running", "tracks", "velocity", "clusters"):
+    for page in ("running", "tracks", "velocity", "formats", "statistics", "clusters"):
         run_page(page)
     assert speeds("result") == pytest.approx([25, -50, 75], abs=0.3)
     assert aipr_jax.load_model("aipr", "scratch/paper").training["steps"] == 40

@@ -152,7 +152,7 @@ def test_geometry_never_multiplies_in_tf32_or_captures_an_array(rig):
     cameras, grid, shape = rig
     projector, images = ap.make_projector(cameras, grid, shape), np.zeros((4, *shape), "f")
     lowered = [
-        ap.sf_mart.lower(images, projector),
+        jax.jit(ap.sf_mart).lower(images, projector),
         ap.project.lower(np.zeros(grid.shape, "f"), projector),
         jax.jit(rays_of).lower(images, projector),
         jax.jit(Camera.linearise).lower(cameras[0], np.zeros((3, 9), "f")),

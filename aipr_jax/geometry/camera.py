@@ -144,7 +144,7 @@ class Camera(NamedTuple):
     def shifted(self, pixels: ArrayLike) -> "Camera":
         """The same camera with its image moved by (columns, rows)."""
         xp = namespace(self, pixels)
-        change = xp.outer(xp.append(1, self.denominator), as_floats("a shift", pixels, (2,)))
+        change = xp.outer(xp.concatenate([np.ones(1), self.denominator]), as_floats("a shift", pixels, (2,)))
         return self._replace(numerator=self.numerator + _padded(change, len(self.numerator)))
 
 

@@ -113,7 +113,7 @@ class Background:
             values, least = smooth(np.minimum(np.abs(change) / np.float32(full), 1), self.smoothing), 10 * _FINEST
             values -= np.median(values.take(self._samples))
         samples = values.take(self._samples)
-        noise = -_MAD_TO_SIGMA * float(np.median(np.append(samples[samples < 0], 0)))  # spray is on the other side
+        noise = -_MAD_TO_SIGMA * float(np.median(np.r_[samples[samples < 0], 0]))  # spray is on the other side
         values *= self.view
         return Signal(values, max(noise, least, self.mismatch))
 
