@@ -25,6 +25,7 @@ _FRAMES_KEPT = 48  # of spots: those around one frame, and those that lead to wh
 _PAIRED = 2500  # brightest spots of each of two cameras
 _MORE = 1.3  # times as many particles that another frame must show
 _NEARER = 0.3  # or as many, at this share of the offset
+_AROUND = 3  # frames on each side that show how far a camera shakes
 
 
 @dataclass(frozen=True)
@@ -139,18 +140,26 @@ def check_synchrony(
             if own and then and other:
                 yield theirs, other, [own, then]
 
-    def is_nearer(j: int, frame: int, lag: int) -> bool:
+    def is_nearer(j: int, frame: int, lag: int, shaking: float) -> bool:
         # In a still fluid, a camera's last two images from before a bump would pass.
         each = (test for test in tests(j, frame, lag) if abs(lag) == 1 or test[0] != frame)
         return any(all(_lies_nearer(other, own, shaking) for own in plain) for _, other, plain in each)
+
+    def stays_nearer(j: int, lag: int) -> bool:
+        """A shaking camera lies nearer now and then, but in the frames around it lies off with or without the lag."""
+        if not is_nearer(j, index, lag, shaking):
+            return False
+        around = ([show(j, t, t), show(j, t, t + lag)] for t in range(index - _AROUND, index + _AROUND + 1))
+        offsets = [min(float(np.linalg.norm(own.offset)) for own in both if own) for both in around if all(both)]
+        left = np.quantile(offsets, 0.85, method="lower")  # never the largest, as the frame of a slip suits neither
+        here, *beside = (is_nearer(j, index + step, lag, max(shaking, float(left))) for step in (0, -1, 1))
+        return here and any(beside)
 
     found = [
         (_merit(other), j, theirs, lag)
         for j, lag in itertools.product(range(len(cameras)), _LAGS)
         for theirs, other, plain in tests(j, index, lag)
-        if all(_shows_more(other, own) for own in plain)
-        # A shaking camera lies nearer now and then, but hardly twice running.
-        or (is_nearer(j, index, lag) and (is_nearer(j, index - 1, lag) or is_nearer(j, index + 1, lag)))
+        if all(_shows_more(other, own) for own in plain) or stays_nearer(j, lag)
     ]
     if not found:
         return

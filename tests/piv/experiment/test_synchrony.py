@@ -46,7 +46,8 @@ def test_a_bump_or_shaking_in_a_still_fluid_is_not_taken_for_it(rig):
     bump = np.zeros((FRAMES, 4, 2))
     bump[4:, 1] = 2, 1
     assert not named(rig, [0, 0, 0], bump)
-    assert not named(rig, [0, 0, 0], np.random.default_rng(1).normal(0, 0.25, (FRAMES, 4, 2)))
+    for seed in range(1, 4):
+        assert not named(rig, [0, 0, 0], np.random.default_rng(seed).normal(0, 0.25, (FRAMES, 4, 2)))
 
 
 @pytest.mark.parametrize(
