@@ -98,10 +98,11 @@ def in_memory_order(particles: FitParticles, rig: FitRig) -> FitParticles:
     return particles.take(np.argsort(y << 10 | z << 6 | x, kind="stable"))
 
 
-def merge(particles: FitParticles, rig: FitRig, misfit_share: float) -> FitParticles:
-    """Joins pairs whose spots lie within the rig's `merge_radius`, each particle at most once. The elder stays."""
+def merge(particles: FitParticles, rig: FitRig, radius: np.ndarray) -> FitParticles:
+    """Joins pairs whose spots lie within their (n,) `radius` in pixels, each particle at most once. The elder stays."""
     tree = KDTree((rig.metric @ particles.position).T, leafsize=24, balanced_tree=False, compact_nodes=False)
-    pairs = tree.query_pairs(rig.merge_radius(misfit_share), output_type="ndarray")
+    pairs = tree.query_pairs(radius.max(initial=0), output_type="ndarray")
+    pairs = pairs[np.linalg.norm(np.subtract(*tree.data[pairs.T]), axis=1) <= radius[pairs].mean(1)]
     first_pair = np.full(len(particles.brightness), len(pairs))
     np.minimum.at(first_pair, pairs.ravel(), np.arange(len(pairs)).repeat(2))
     pairs = pairs[(first_pair[pairs] == np.arange(len(pairs))[:, None]).all(1)]

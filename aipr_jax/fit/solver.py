@@ -30,6 +30,7 @@ _FIRST_MISFIT = 0.05  # variance of a pixel's error, before any is measured
 _LAST_PRUNINGS = 4
 _HELD_STRICTNESS = 0.1  # typical peaks: the most that is asked of an expected particle; set by trial, like the next
 _HELD_APART = 0.6  # spot sigmas, within which two of those are one
+_IN_FOCUS = 0.1  # share of the particles whose places have the sharpest spots
 _CLIPPED = 0.9  # of their sigma: the widest spots may lose a little more of their rims than the rest
 
 
@@ -129,21 +130,28 @@ def _survivors(fit: Fit, strictness: float) -> np.ndarray:
     )
 
 
-def _merged(particles: FitParticles, rig: FitRig, misfit_share: float) -> FitParticles:
+def _merge_radii(state: State, rig: FitRig) -> np.ndarray:
+    """(n,) pixels. Where the cameras are out of focus, the halves of a split particle lie further apart."""
+    width = state.descent.projections.sigma.mean((0, 1))
+    return rig.merge_radius(state.misfit_share) * np.maximum(width / np.quantile(np.r_[width, 1], _IN_FOCUS), 1)
+
+
+def _merged(particles: FitParticles, rig: FitRig, radius: np.ndarray) -> FitParticles:
     """Expected particles may lie closer together than images alone could show, and absorb the others beside them."""
     if not (is_held := particles.hold > 0).any():
-        return merge(particles, rig, misfit_share)
-    held, free = particles.take(is_held), merge(particles.take(~is_held), rig, misfit_share)
-    tree, radius = KDTree((rig.metric @ held.position).T, balanced_tree=False), rig.merge_radius(misfit_share)
+        return merge(particles, rig, radius)
+    held, free = particles.take(is_held), merge(particles.take(~is_held), rig, radius[~is_held])
+    tree = KDTree((rig.metric @ held.position).T, balanced_tree=False)
     pairs = tree.query_pairs(_HELD_APART * rig.sigma, output_type="ndarray")
     dimmer = np.take_along_axis(pairs, held.brightness[pairs].argmin(1)[:, None], 1)
-    apart = tree.query((rig.metric @ free.position).T, distance_upper_bound=radius)[0]
+    apart = tree.query((rig.metric @ free.position).T, distance_upper_bound=radius.min())[0]
     kept = held.take(np.delete(np.arange(tree.n), dimmer)).joined(free.take(np.isinf(apart)))
     return in_memory_order(kept, rig)
 
 
 def _prune(fit: Fit, keep: np.ndarray, rule: StepRule, misfit: float | None = None) -> Fit:
-    return _descend(fit, _merged(fit.particles.take(keep), fit.rig, _state(fit).misfit_share), rule, misfit)
+    radius = _merge_radii(_state(fit), fit.rig)[keep]
+    return _descend(fit, _merged(fit.particles.take(keep), fit.rig, radius), rule, misfit)
 
 
 def _shapes(fit: Fit, optics: Optics) -> tuple[np.ndarray, np.ndarray]:
