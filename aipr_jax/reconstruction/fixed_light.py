@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.ndimage import uniform_filter
+from scipy.ndimage import maximum_filter, uniform_filter
 from scipy.spatial import KDTree
 
 from aipr_jax.calibration.resting import at_rest
@@ -64,7 +64,9 @@ def _least_height(heights: np.ndarray, by_chance: np.ndarray) -> float:
 
 def _beyond_chance(blobs: Blobs, among: np.ndarray, decoys: ImageBlobs) -> np.ndarray:
     """(n,) which of those `among` the blobs outshine the decoys: those of the whole image, or those nearby."""
-    usual = np.sqrt(uniform_filter(decoys.smooth**2, 2 * _SCATTER).clip(0)) + decoys.noise
+    # Where the seeding ends, frames that are displaced into the dark leave too little; so the level further in counts.
+    energy = maximum_filter(uniform_filter(decoys.smooth**2, 2 * _SCATTER), 4 * _SCATTER)
+    usual = np.sqrt(energy.clip(0)) + decoys.noise
 
     def measures(own: Blobs) -> np.ndarray:
         column, row = np.rint(own.centre).astype(int).T

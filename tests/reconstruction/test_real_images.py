@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 import aipr_jax as ap
 from aipr_jax.cli import main
+from aipr_jax.reconstruction.cleaning import make_cleaner, without_fixed_light
 
 PLAIN = ap.Conditions(ppp=0.04, noise=0.05, background=100)
 SPARSE = replace(PLAIN, ppp=0.004, noise=0.2, size_spread=0.2, glint=0.3, brightness_spread=0.4)
@@ -223,3 +224,9 @@ def test_a_blank_camera_is_bad_input(plain):
     images = plain[0].images * np.array([1, 1, 0, 1], np.uint16)[:, None, None]
     with pytest.raises(ap.InputError, match="camera 3 is blank"):
         ap.reconstruct_images(images, plain[0].cameras, plain[0].grid)
+
+
+def test_the_edge_of_crowded_seeding_is_no_fixed_light(rig):
+    frames = [ap.make_scene(*rig, ap.Conditions(ppp=0.35), seed).images.astype("f") for seed in range(24)]
+    valid = np.ones(frames[0].shape, bool)
+    assert without_fixed_light(make_cleaner(frames, valid, valid), frames, *rig[:2]).fixed is None
