@@ -117,10 +117,15 @@ def measure_agreement(
 
 
 def shifts_from_pairs(pairs: Sequence[PairAgreement], cameras: Sequence[Camera], grid: Grid) -> np.ndarray:
-    """The (cameras, 2) shifts of the images, in pixels, that explain the pairs' offsets. They move few cameras."""
+    """The (cameras, 2) shifts of the images, in pixels, that explain the pairs' offsets. They move few cameras.
+
+    Where most pairs found no partners, the peaks of the others may be chance, and no camera is moved.
+    """
     centre, count = grid.bounds.mean(1), len(cameras)
     slopes = np.stack([camera.jacobian(centre) for camera in cameras])
     known = [pair for pair in pairs if pair.offset is not None]
+    if 2 * len(known) < len(pairs):
+        return np.zeros((count, 2))
     design, offsets = (
         np.zeros((len(known), count, 2)),
         np.array([pair.offset if pair.apart else 0 for pair in known], float),

@@ -1,5 +1,6 @@
 """From arrays to a reconstruction: camera counts in, particles and a volume out."""
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,7 +41,11 @@ def measure_shifts(frame: CleanFrame, cameras: Sequence[Camera], grid: Grid, sur
     depth = lit.counts[depth_axes(cameras, lit.bounds.mean(1))].max() * pixels_per_voxel(cameras, lit)
     most = int(np.clip(_SPOTS_PER_PARTNER * survey.spots.ppp.mean() * depth, *_SPOTS))
     spots = [own[own[:, 2] > BRIGHT * peak, :2] for own, peak in zip(frame.tops, frame.levels.peak, strict=True)]
-    pairs = measure_agreement(_capped(frame.above, frame.levels.peak), spots, cameras, lit, most)
+    look = functools.partial(measure_agreement, _capped(frame.above, frame.levels.peak), spots, cameras, lit)
+    pairs = look(most)
+    # A look that is too brief to find every pair's partners may take a chance peak for them.
+    if any(pair.apart for pair in pairs) and any(pair.offset is None for pair in pairs):
+        pairs = look()
     shifts = shifts_from_pairs(pairs, cameras, lit)
     return shifts * (np.linalg.norm(shifts, axis=1).max() > _STILL)
 

@@ -111,8 +111,8 @@ class JointDetector(Detector):
             (self._carried.optics, self._carried.exposure) if self._carried else (rig.first_optics(), NO_EXPOSURE)
         )
         optics = optics._replace(shift=shifts)
-        if expected and self._carried:
-            guess = first_guess(expected, earlier, exposure)
+        guess = first_guess(expected, earlier, exposure)
+        if expected and self._carried and len(guess.brightness):
             guess = guess.joined(self._fringes[frame]) if frame in self._fringes else guess
             fit = fit_warm(rig, canvases, lit, self._carried._replace(optics=optics), guess)
         else:

@@ -1,9 +1,11 @@
 """Other people's recordings."""
 
 import numpy as np
+import pytest
 from scipy.spatial import KDTree
 
-from aipr_jax import load_experiment, reconstruct_images
+from aipr_jax import load_experiment, read_tracks, reconstruct_images, track
+from aipr_jax.cli import main
 
 
 def particles_of(experiment, frame, cameras=None, **options):
@@ -23,3 +25,11 @@ def test_sparse_three_camera_recording(recordings, tmp_path):
     authors = np.loadtxt(folder / "particles")
     assert len(found) <= 150
     assert (KDTree(found.positions).query(authors[authors[:, -1] == 0, :3])[0] < 0.3).mean() >= 0.85
+
+
+@pytest.mark.long
+def test_tracks_in_the_cavity(recordings, tmp_path):
+    main(["selfcal", str(recordings / "openptv_cavity/experiment.toml"), "--out", str(tmp_path)])
+    track(tmp_path / "experiment.toml", tmp_path / "result", pairing="time-resolved")
+    table = read_tracks(tmp_path / "result").to_pandas().dropna(subset="x_measured")
+    assert table[table.groupby("track").x.transform("size") >= 4].groupby("frame").size().min() >= 700
