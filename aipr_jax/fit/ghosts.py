@@ -16,6 +16,7 @@ from aipr_jax.fit.model import Optics
 from aipr_jax.fit.rig import FitRig
 from aipr_jax.fit.state import State
 
+_AT_ONCE = 512  # particles, whose layers then stay in the cache
 _LAYERS = 3  # dense ones, with ReLU between them
 _FAR = 4.0  # standard deviations beyond which the evidence is cut off, so that nothing is extrapolated
 # The weights were trained with these, and with the floors of the logarithms in `describe`, each of which is about the
@@ -109,4 +110,5 @@ def ghost_logits(weights: Mapping[str, Any], evidence: Any) -> Any:
 
 def ghost_chances(weights: Mapping[str, np.ndarray], evidence: np.ndarray) -> np.ndarray:
     """(n,) from the (n, k) result of `describe`."""
-    return expit(ghost_logits(weights, evidence)).mean(0)
+    parts = np.array_split(evidence, 1 + len(evidence) // _AT_ONCE)
+    return np.concatenate([expit(ghost_logits(weights, own)).mean(0) for own in parts])

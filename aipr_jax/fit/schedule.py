@@ -10,6 +10,7 @@ from aipr_jax.fit.rig import FitRig
 
 STRICTNESS = 0.35  # typical peaks: the least brightness, at a strict pruning, of a particle that lies under others
 POLISH = StepRule(steps=10, rate=0.35, momentum=0.8)  # for particles that are nearly in place
+TOUCH_UP = StepRule(steps=3, rate=0.5, momentum=0.6)  # and for those that are, but for a few
 
 
 @dataclass(frozen=True)

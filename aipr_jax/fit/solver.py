@@ -18,7 +18,7 @@ from aipr_jax.fit.learning import PRIOR_WEIGHT, learn_background, learn_optics, 
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, streaked, volume_terms
 from aipr_jax.fit.population import in_memory_order, merge, propose
 from aipr_jax.fit.rig import FitRig, suited_to, window_for
-from aipr_jax.fit.schedule import POLISH, STRICTNESS, Limits, Round, plan_round
+from aipr_jax.fit.schedule import POLISH, STRICTNESS, TOUCH_UP, Limits, Round, plan_round
 from aipr_jax.fit.state import State, settle
 from aipr_jax.fit.streaks import like_neighbours
 from aipr_jax.geometry.camera import Camera
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_MISFIT = 0.05  # variance of a pixel's error, before any is measured
 _LAST_PRUNINGS = 4
+_FEW_PRUNED = 0.995  # share that is kept, above which the rest need hardly move
 _HELD_STRICTNESS = 0.1  # typical peaks: the most that is asked of an expected particle; set by trial, like the next
 _HELD_APART = 0.6  # spot sigmas, within which two of those are one
 _IN_FOCUS = 0.1  # share of the particles whose places have the sharpest spots
@@ -246,7 +247,7 @@ def result(fit: Fit) -> FitResult:
         keep = _survivors(fit, STRICTNESS) & needed
         if keep.all():
             break
-        fit = _prune(fit, keep, POLISH)
+        fit = _prune(fit, keep, TOUCH_UP if keep.mean() > _FEW_PRUNED else POLISH)
         if keep.mean() > 0.99:
             break
         fit = replace(fit, optics=learn_spreads(_state(fit), fit.optics, rig))

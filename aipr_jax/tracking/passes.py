@@ -1,4 +1,4 @@
-"""Tracks a stretch of frames by passing to and fro, until a pass gains next to nothing.
+"""Tracks a stretch of frames by passing to and fro, until another pass would gain next to nothing.
 
 In each frame, the detector is told where the frames on both sides expect particles. This is the idea of Shake-The-Box
 (Schanz, Gesemann and Schröder 2016), and of its multi-pass and two-pulse forms.
@@ -29,7 +29,8 @@ from aipr_jax.velocimetry.neighbours import particle_spacing
 log = logging.getLogger(__name__)
 
 _MOST_VISITS = 24, 6  # of frames in all, and passes; whichever allows more
-_GAIN = 0.004  # share of the tracked particles, below which another visit to a frame is not worth its time
+_GAIN = 0.003  # share of the tracked particles that another visit to a frame must promise, to be worth its time
+_FALL = 0.3  # a visit gains at least about this share of what the last one did
 
 
 @dataclass
@@ -124,7 +125,7 @@ def pass_to_and_fro(
     detector: Detector, count: int, max_shift: float | None, on_progress: Callable[[float], None]
 ) -> Stretch:
     """Tracks `count` evenly spaced frames. `on_progress` is told about the share of the work that is done."""
-    stretch, tracked, gaining = Stretch(), np.zeros(count), np.ones(count, bool)
+    stretch, tracked, gain, gaining = Stretch(), np.zeros(count), np.ones(count), np.ones(count, bool)
     for number in range(max(_MOST_VISITS[0] // count, _MOST_VISITS[1])):
         order = range(count)[:: -1 if number % 2 else 1]
         # The frame at which a pass turns has just been visited.
@@ -134,7 +135,8 @@ def pass_to_and_fro(
         for done, _ in enumerate(_one_pass(stretch, detector, order, wanted, max_shift), 1):
             on_progress(1 - 0.5**number * (1 - done / count / 2))
         before, tracked = tracked, _tracked(stretch)
-        gain = np.convolve(np.pad(tracked - before, 1, "edge"), np.ones(3) / 3, "valid")
-        gaining = (gain > _GAIN * tracked) | (number == 0)
+        earlier, gain = gain, np.convolve(np.pad(tracked - before, 1, "edge"), np.ones(3) / 3, "valid")
+        fall = np.clip(gain.sum() / max(earlier.sum(), 1), _FALL, 1)
+        gaining = (fall * gain > _GAIN * tracked) | (number == 0)
         log.debug("pass %d: visited %d frames; tracked %s", number, len(wanted), tracked.tolist())
     return stretch

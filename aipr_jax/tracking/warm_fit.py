@@ -11,7 +11,7 @@ from aipr_jax.fit.descent import StepRule
 from aipr_jax.fit.model import SIZE_DIMMING, FitParticles, Frame, Optics
 from aipr_jax.fit.population import in_memory_order
 from aipr_jax.fit.rig import FitRig
-from aipr_jax.fit.schedule import Round
+from aipr_jax.fit.schedule import Limits, Round
 from aipr_jax.fit.solver import Fit, Status, finished, start, step
 from aipr_jax.fit.streaks import learn_exposure, streak_of
 from aipr_jax.tracking.linking import Detections, Expected
@@ -26,6 +26,7 @@ _PLAN = Round(1.0, 2, 0.3, StepRule(14, 0.35, 0.9), 0.15, StepRule(5, 0.35, 0.85
 _QUICK = Round(3.0, 2, 1.0, StepRule(11, 0.5, 0.75), 0.2, StepRule(4, 0.5, 0.6))  # its share is times the misfit's
 _FIRST_STEPS = StepRule(6, 0.5, 0.6)
 _ROUNDS = 2
+_LIMITS = Limits(exact=0.025)  # the linking drops the few ghosts that so small a misfit can hide
 _RELEASED = 0.1  # of the hold, at first and in the last round: the smoothing needs errors that are each frame's own
 
 
@@ -130,7 +131,9 @@ def fit_warm(rig: FitRig, frame: Frame, lit: Array, carried: Carried, guess: Fit
     frame = replace(frame, signal=frame.signal.at[_inner(frame)].add(carried.background))
     guess = in_memory_order(guess, rig)
     free = guess._replace(hold=_RELEASED * guess.hold)
-    fit = start(rig, frame, lit, particles=free, optics=carried.optics, misfit=carried.misfit, rule=_FIRST_STEPS)
+    fit = start(
+        rig, frame, lit, particles=free, optics=carried.optics, limits=_LIMITS, misfit=carried.misfit, rule=_FIRST_STEPS
+    )
     # What all predictions miss alike, as when cameras shake or the flow jerks, must not draw the particles aside.
     missed = (fit.particles.position - guess.anchor)[:, guess.hold > 0]
     common = np.median(missed, 1, keepdims=True) if missed.size else 0
