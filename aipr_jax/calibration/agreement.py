@@ -192,15 +192,10 @@ def lit_depth_beyond(
     cameras, depth = in_voxels(cameras, grid), int(grid.counts[axis])
     reach = max(depth, 192)
     depths = np.arange(-reach, depth + reach, dtype=np.float32)
-    signal, squares = np.sum(
-        [
-            _sums_by_depth(chunk, cameras[j], details[j], depths, axis)
-            for i, j in itertools.product(looking, range(len(cameras)))
-            for chunk in lines[i]
-            if i != j
-        ],
-        axis=0,
-    ).T
+    jobs = [
+        (chunk, cameras[j], details[j]) for i in looking for j in range(len(cameras)) for chunk in lines[i] if i != j
+    ]
+    signal, squares = np.sum(list(over_cores(lambda job: _sums_by_depth(*job, depths, axis), jobs)), axis=0).T
     inside = signal[reach:-reach].mean()
     margins = []
     for outwards in (slice(reach - 1, None, -1), slice(-reach, None)):

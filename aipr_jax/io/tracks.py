@@ -18,6 +18,7 @@ from aipr_jax.io.atomic import replacing
 FORMAT_VERSION = 1
 PART_NAME = re.compile(r"frames_(\d+)\.parquet")
 _KEY = b"aipr_jax"
+_PATHS = ("track", "frame", *"txyzuvw")
 _GROUP_ROWS = 2**17  # the least that is read at a time
 # float32 would blur times, and small steps far from the origin.
 _WIDE = {"track": np.int64, "frame": np.int64, "t": np.float64, "position": np.float64, "measured": np.float64}
@@ -71,12 +72,15 @@ def track_parts(folder: Path | str) -> list[Path]:
     return sorted((path for path in paths if PART_NAME.fullmatch(path.name)), key=_first_frame)
 
 
-def iter_tracks(folder: Path | str, frames: range | None = None) -> Iterator[Tracks]:
-    """The tracks of a result folder or its tracks/, some tens of whole frames at a time, in order of time."""
+def iter_tracks(folder: Path | str, frames: range | None = None, *, paths_only: bool = False) -> Iterator[Tracks]:
+    """The tracks of a result folder or its tracks/, some tens of whole frames at a time, in order of time.
+
+    `paths_only` reads no more than positions and velocities, which is quicker.
+    """
     paths = _some_parts(folder)
     for path, end in zip(paths, [*map(_first_frame, paths[1:]), np.inf], strict=True):
         if frames is None or (frames and _first_frame(path) <= frames[-1] and end > frames[0]):
-            yield _read_part(path, frames)
+            yield _read_part(path, frames, paths_only)
 
 
 def read_tracks(folder: Path | str, frames: range | None = None) -> Tracks:
@@ -141,12 +145,13 @@ def _frame_spans(file: pq.ParquetFile) -> dict[int, tuple[int, int]]:
     return {i: (span.min, span.max) for i, span in spans.items()}
 
 
-def _read_part(path: Path, frames: range | None) -> Tracks:
+def _read_part(path: Path, frames: range | None, paths_only: bool) -> Tracks:
     with _opened(path) as (file, about):
         spans = _frame_spans(file).items()
         groups = [i for i, (first, last) in spans if frames is None or (first <= frames[-1] and last >= frames[0])]
-        table = file.read_row_groups(groups, about["columns"])
-        columns = {name: table[name].to_numpy() for name in about["columns"]}
+        names = [name for name in about["columns"] if name in _PATHS or not paths_only]
+        table = file.read_row_groups(groups, names)
+        columns = {name: table[name].to_numpy() for name in names}
     whole = ("track", "frame")
     tracks = Tracks.from_columns(
         {name: own.astype(np.int64 if name in whole else float) for name, own in columns.items()}

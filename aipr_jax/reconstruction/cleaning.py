@@ -12,6 +12,7 @@ from aipr_jax.geometry.camera import Camera
 from aipr_jax.geometry.grid import Grid
 from aipr_jax.imaging.levels import Levels, measure_ceilings, measure_noises, measure_peaks, remove_background
 from aipr_jax.imaging.sensor import Sensor, measure_sensor, without_hot_pixels
+from aipr_jax.parallel import cores, in_threads
 from aipr_jax.reconstruction.fixed_light import FixedLight, find_fixed_light
 
 PROBES = 5  # frames on which levels are measured
@@ -85,15 +86,15 @@ def spread_over(count: int, most: int) -> list[int]:
 
 def _with_levels(cleaner: Cleaner, probes: Sequence[np.ndarray], noises: np.ndarray) -> Cleaner:
     """With the median levels of those probes that show particles in every camera."""
-    measured, blank = [], 0
-    for counts, noise in zip(probes, noises, strict=True):
-        above = cleaner.above(counts, noise)
-        peak, spots = measure_peaks(above, noise, cleaner.region)
-        if peak.all():
-            measured.append((min(map(len, spots)), Levels(noise, peak, measure_ceilings(counts, above, cleaner.valid))))
-        else:
-            blank = int(peak.argmin())
-    if not measured:
+
+    def measure(i: int) -> tuple[int, Levels]:
+        above = cleaner.above(probes[i], noises[i])
+        peak, spots = measure_peaks(above, noises[i], cleaner.region)
+        return min(map(len, spots)), Levels(noises[i], peak, measure_ceilings(probes[i], above, cleaner.valid))
+
+    each = list(in_threads(measure, range(len(probes)), cores()))
+    if not (measured := [(spots, levels) for spots, levels in each if levels.peak.all()]):
+        blank = each[-1][1].peak.argmin()
         raise NoParticlesError(f"the image of camera {blank + 1} is blank: it shows no particles in the volume")
     most = max(spots for spots, _ in measured)
     noise, peak, ceiling = np.swapaxes([levels for spots, levels in measured if spots > most / 10], 0, 1)
@@ -113,7 +114,7 @@ def make_cleaner(frames: Sequence[np.ndarray], valid: np.ndarray, region: np.nda
     sensor = measure_sensor(probes, valid)
     probes = [sensor.correct(images) for images in probes]
     valid = np.any([without_dividers(counts, valid) for counts in probes], 0)
-    noises = np.array([measure_noises(counts, valid) for counts in probes])
+    noises = np.array(list(in_threads(lambda counts: measure_noises(counts, valid), probes, cores())))
     cleaner = Cleaner(valid, region & valid, sensor, Levels(noises[0], noises[0], noises[0]), hot_pixels=False)
     above = cleaner.above(probes[0], noises[0])
     before, after = (

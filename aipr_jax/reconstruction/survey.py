@@ -20,6 +20,7 @@ from aipr_jax.imaging.filters import block_reduce
 from aipr_jax.imaging.levels import Levels, clean_signal
 from aipr_jax.imaging.seeding import Seeding, measure_seeding
 from aipr_jax.imaging.spot_statistics import SpotStatistics
+from aipr_jax.parallel import cores, in_threads
 from aipr_jax.reconstruction.cleaning import PROBES, Cleaner, make_cleaner, spread_over, without_fixed_light
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ def check_coverage(
     cameras: Sequence[Camera], grid: Grid, valid: np.ndarray, shadows: Shadows | None = None
 ) -> dict[str, float]:
     """The shares of the volume that two, and all, cameras see. Refuses a volume that one of them misses."""
-    seen, unhidden = (seen_by(cameras, valid, own, grid.lattice(24)) for own in (None, shadows))
+    seen = seen_by(cameras, valid, None, points := grid.lattice(24))
+    unhidden = seen if shadows is None else seen_by(cameras, valid, shadows, points)
     advice = f"check the bounds {np.round(grid.bounds, 6).tolist()} and their unit against the calibration"
     if not seen.any():
         raise InputError(f"no camera sees the volume: {advice}")
@@ -130,7 +132,8 @@ def survey_rig(
     cleaner = make_cleaner(frames, valid, _on_volume(lines, grid, valid.shape))
     cleaner = without_fixed_light(cleaner, frames, cameras, surroundings(grid))
     valid, on_volume = cleaner.valid, cleaner.region
-    counts = {i: cleaner(frames[i]).spots.min() for i in spread_over(len(frames), PROBES)}
+    probes = spread_over(len(frames), PROBES)
+    counts = dict(zip(probes, in_threads(lambda i: cleaner(frames[i]).spots.min(), probes, cores()), strict=True))
     typical = [i for i, count in counts.items() if count >= 0.7 * np.median([c for c in counts.values() if c] or 0)]
     # Cameras may have moved part-way, or one may be out of step: the calibration is judged where it fits best.
     tried = []

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from aipr_jax.geometry.tracks import Tracks, scrambled
+from aipr_jax.geometry.tracks import Tracks, join_tracks, scrambled
 from aipr_jax.geometry.vectors import VectorField
-from aipr_jax.io.tracks import TracksSummary, read_tracks
+from aipr_jax.io.tracks import TracksSummary, iter_tracks
 from aipr_jax.io.vectors import read_field
 from aipr_jax.piv.results.series import field_file
 from aipr_jax.velocimetry.derived import q_criterion, vorticity
@@ -85,13 +85,14 @@ def tracks_around(out: Path, summary: TracksSummary, frame: int, most_rows: int)
     They come in a random order that is the same in every frame.
     """
     reach = int(np.clip(most_rows * len(summary.frames) / summary.rows / 2, *_REACH))
-    tracks = read_tracks(out, range(frame - reach, frame + reach + 1))
-    tracks = tracks[
-        np.isin(tracks.track, tracks.track[tracks.frame == frame]) & np.isfinite(tracks.position).all(axis=1)
-    ]
+    tracks = join_tracks(iter_tracks(out, range(frame - reach, frame + reach + 1), paths_only=True))
+    is_placed = np.isfinite(tracks.position).all(axis=1)
+    present = tracks.track[is_placed & (tracks.frame == frame)]
+    first = present[np.lexsort((present, scrambled(present)))[: most_rows // 2]]  # no more can have room
+    tracks = tracks[np.isin(tracks.track, first) & is_placed]
     order = np.lexsort((tracks.frame, tracks.track, scrambled(tracks.track)))
     breaks = np.cumsum(np.diff(tracks.track[order], prepend=-1) != 0)  # each takes the room of a row
-    return tracks[order[np.arange(len(order)) + breaks < most_rows]], int(breaks.max(initial=0))
+    return tracks[order[np.arange(len(order)) + breaks < most_rows]], len(present)
 
 
 def speed_of(tracks: Tracks) -> np.ndarray:
