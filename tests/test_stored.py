@@ -53,6 +53,16 @@ def test_results_open_and_their_run_goes_on(old):
     assert (out / "report.html").exists()
 
 
+def test_tracks_are_put_together_from_their_stored_links(old, monkeypatch):
+    out = shutil.copytree(Path(__file__).with_name("stored") / "tracks_of_version_1", old / "tracked")
+    monkeypatch.setattr("aipr_jax.piv.runs.track.TrackWork", None)  # no frame is tracked again
+    aipr_jax.track(old / "experiment.toml", out)
+    tracks, statistics = aipr_jax.read_tracks(out), xarray.load_dataset(out / "statistics.nc")
+    assert len(tracks) == statistics["count"].sum() == 138
+    assert_allclose(np.median(tracks.velocity, 0), SHIFT / 0.002, atol=0.2)
+    assert_allclose(statistics.u_mean.mean(), SHIFT[0] / 0.002, atol=0.2)
+
+
 def test_models(old):
     (variables,) = aipr_jax.load_model("aipr", old / "network.safetensors").stages
     found = aipr_jax.predict(variables, np.linspace(0, 1, 120, dtype="f").reshape(4, 5, 6))
