@@ -17,6 +17,7 @@ from aipr_jax.geometry.tracks import Tracks
 
 _TOLERANCE = 20.0  # |misfit / σ|² at which a particle counts half; one in 6,000 sound ones lies beyond
 _NEIGHBOURS = 6  # if these miss the fit too, a particle is no outlier: the fit has yet to follow the flow there
+_FELT = 0.3  # of the layer's envelope in the fluid; a gap in random seeding leaves less
 _QUIETEST = 0.004  # of the velocity's spread: the noise that exact tracks are given, about the splines' own error
 
 
@@ -72,6 +73,7 @@ class Fitter:
         self.value = polynomials(frames, np.arange(frames))
         self.slope = self.value.T @ polynomials(frames, np.arange(frames), 1)
         self.envelopes = np.ones(()), hollowness(self.holds)
+        self.has_layer = bool((self.envelopes[1] * self.holds).max() > _FELT)
         self.curvatures = [Curvature(self.axes, self.value, spectrum, is_layer=own) for own in (False, True)]
 
         order = np.argsort(rows.frame, kind="stable")

@@ -18,7 +18,7 @@ _BLUNT, _SHARPER = (
 )  # the first fits. Their noise starts at the flow's speed, and falls by this factor
 _RUNGS = Rung(2.5, 0.7, 20), Rung(1.2, 2, 25), Rung(1, 6, 30), Rung(1, 15, 30)
 _SCREEN, _FALSE = Rung(2.5, 0.7, 12), 30.0  # a fit, and the squared miss of a false track over the usual one nearby
-_LAST_STEPS = 30  # with all tracks
+_LAST_STEPS = 30, 100  # with all tracks; and if the tile has a layer at a surface, which settles slowly
 _SAME_VISCOSITY = 0.2  # share by which a fitted one may differ from the given one and confirm it
 # Differences in the mean logarithm of the squared misses of the tracks left out:
 _CLEARLY = 0.03  # that another viscosity must gain, and that a rung must gain for the next to be tried
@@ -62,7 +62,7 @@ def _fit_tile(tile: Tile, fitter: Fitter, left_out: np.ndarray, viscosity: float
         if abs(free.viscosity - viscosity) <= _SAME_VISCOSITY * viscosity:
             return free._replace(viscosity=viscosity)
         given = fitter.climb(start, rung, kept)
-        return free if badness(free) < min(badness(given), badness(start)) - _CLEARLY else given
+        return free if badness(free) < min(badness(given) - _CLEARLY, badness(start)) else given
 
     best, chosen = fitter.climb(_largest_scales(fitter, viscosity, kept), _RUNGS[0], kept), _RUNGS[0]
     for rung in _RUNGS[1:]:
@@ -75,7 +75,7 @@ def _fit_tile(tile: Tile, fitter: Fitter, left_out: np.ndarray, viscosity: float
             best, chosen = state, rung
         if gain < (-_NO_WORSE if rung is _RUNGS[1] else _CLEARLY):
             break
-    last = fitter.climb(best, chosen._replace(steps=_LAST_STEPS), np.ones(len(kept), bool))
+    last = fitter.climb(best, chosen._replace(steps=_LAST_STEPS[fitter.has_layer]), np.ones(len(kept), bool))
     return TileFit(tile, last.velocity, best.velocity, last.viscosity, best.misses)
 
 
