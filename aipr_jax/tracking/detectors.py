@@ -39,6 +39,7 @@ class Detector(ABC):
     space: Grid
     box: np.ndarray
     looks: int  # columns of `Detections.looks`
+    least_gain: float  # share of the tracked particles that another visit to a frame must promise, to be worth its time
 
     def __init__(self, method: Reconstructor, read: Callable[[int], np.ndarray]) -> None:
         self.method, self._read = method, read
@@ -90,6 +91,8 @@ class Detector(ABC):
 
 
 class JointDetector(Detector):
+    least_gain = 0.003
+
     def __init__(self, method: Reconstructor, read: Callable[[int], np.ndarray], fitter: JointFitter) -> None:
         super().__init__(method, read)
         self.fitter, self.space, self.box, self.looks = (
@@ -128,6 +131,8 @@ class JointDetector(Detector):
 
 
 class BlobDetector(Detector):
+    least_gain = 0.0005  # the candidates are kept, so a visit costs little
+
     def __init__(self, method: Reconstructor, read: Callable[[int], np.ndarray], matcher: BlobMatcher) -> None:
         super().__init__(method, read)
         self.matcher, self.space, self.box, self.looks = matcher, matcher.space, matcher.rig.box.bounds, 1

@@ -29,7 +29,6 @@ from aipr_jax.velocimetry.neighbours import particle_spacing
 log = logging.getLogger(__name__)
 
 _MOST_VISITS = 24, 6  # of frames in all, and passes; whichever allows more
-_GAIN = 0.003  # share of the tracked particles that another visit to a frame must promise, to be worth its time
 _FALL = 0.3  # a visit gains at least about this share of what the last one did
 
 
@@ -137,6 +136,7 @@ def pass_to_and_fro(
         before, tracked = tracked, _tracked(stretch)
         earlier, gain = gain, np.convolve(np.pad(tracked - before, 1, "edge"), np.ones(3) / 3, "valid")
         fall = np.clip(gain.sum() / max(earlier.sum(), 1), _FALL, 1)
-        gaining = (fall * gain > _GAIN * tracked) | (number == 0)
+        promised = fall * gain * count / max(count - 1, 1)  # a visit's; of double frames, one visit serves both
+        gaining = (promised > detector.least_gain * tracked) | (number == 0)
         log.debug("pass %d: visited %d frames; tracked %s", number, len(wanted), tracked.tolist())
     return stretch

@@ -17,7 +17,7 @@ from aipr_jax.geometry.tracks import Tracks
 
 _TOLERANCE = 20.0  # |misfit / σ|² at which a particle counts half; one in 6,000 sound ones lies beyond
 _NEIGHBOURS = 6  # if these miss the fit too, a particle is no outlier: the fit has yet to follow the flow there
-_FELT = 0.3  # of the layer's envelope in the fluid; a gap in random seeding leaves less
+_FELT = 0.05  # of the layer's envelope in the fluid; a gap in random seeding leaves less
 _QUIETEST = 0.004  # of the velocity's spread: the noise that exact tracks are given, about the splines' own error
 
 
