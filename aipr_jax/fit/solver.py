@@ -134,7 +134,8 @@ def _survivors(fit: Fit, strictness: float) -> np.ndarray:
 def _merge_radii(state: State, rig: FitRig) -> np.ndarray:
     """(n,) pixels. Where the cameras are out of focus, the halves of a split particle lie further apart."""
     width = state.descent.projections.sigma.mean((0, 1))
-    return rig.merge_radius(state.misfit_share) * np.maximum(width / np.quantile(np.r_[width, 1], _IN_FOCUS), 1)
+    sharp = np.quantile(width, _IN_FOCUS) if width.size else 1
+    return rig.merge_radius(state.misfit_share) * np.maximum(width / sharp, 1)
 
 
 def _merged(particles: FitParticles, rig: FitRig, radius: np.ndarray) -> FitParticles:

@@ -90,7 +90,8 @@ def _with_levels(cleaner: Cleaner, probes: Sequence[np.ndarray], noises: np.ndar
     def measure(i: int) -> tuple[int, Levels]:
         above = cleaner.above(probes[i], noises[i])
         peak, spots = measure_peaks(above, noises[i], cleaner.region)
-        return min(map(len, spots)), Levels(noises[i], peak, measure_ceilings(probes[i], above, cleaner.valid))
+        ceiling = measure_ceilings(probes[i], above, cleaner.valid) if peak.all() else np.full_like(peak, np.inf)
+        return min(map(len, spots)), Levels(noises[i], peak, ceiling)
 
     each = list(in_threads(measure, range(len(probes)), cores()))
     if not (measured := [(spots, levels) for spots, levels in each if levels.peak.all()]):

@@ -41,7 +41,9 @@ def follow(flow, times, missed=0.0, ghosts=0.0, specks=0):
         sigma, real = np.float32(SIGMA + 0 * position), np.full(len(position), 0.98 / (1 + ghosts), np.float32)
         frames.append((Detections(position, sigma, real, real[:, None]), np.r_[seen, np.full(count + specks, -1)]))
     box = np.array([[-1e3, 1e3]] * 3)
-    detector = SimpleNamespace(box=box, plan=lambda _: None, detect=lambda frame, *_: (frames[frame][0], False))
+    detector = SimpleNamespace(
+        least_gain=0.003, box=box, plan=lambda _: None, detect=lambda frame, *_: (frames[frame][0], False)
+    )
     stretch = pass_to_and_fro(detector, len(frames), None, lambda _: None)
     kept = believed(stretch)
     return [(true[kept[i]], stretch.linked[i].track[kept[i]]) for i, (_, true) in enumerate(frames)], stretch.breaks
