@@ -19,11 +19,12 @@ def is_traced(arguments: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
-def wide_jit(*static: str) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
-    """`jax.jit` with those static arguments, and with `WIDE_VECTORS` whenever it is the outermost."""
+def wide_jit(*static: str, donate: tuple[str, ...] = ()) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
+    """`jax.jit` with those static and donated arguments, and with `WIDE_VECTORS` whenever it is the outermost."""
 
     def decorate(function: Callable[..., Tree]) -> Callable[..., Tree]:
-        inner, outer = (jax.jit(function, static_argnames=static, compiler_options=o) for o in (None, WIDE_VECTORS))
+        inner = jax.jit(function, static_argnames=static)
+        outer = jax.jit(function, static_argnames=static, donate_argnames=donate, compiler_options=WIDE_VECTORS)
 
         @functools.wraps(function)
         def call(*arguments: Any, **options: Any) -> Tree:

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import aipr_jax
 from aipr_jax.fit import state
-from aipr_jax.fit.descent import Descent, StepRule, descend
+from aipr_jax.fit.descent import Descent, Part, StepRule, descend
 from aipr_jax.fit.model import CHUNK, FitParticles, Frame, Optics
 from aipr_jax.fit.search import follow
 from aipr_jax.geometry.camera import stack_cameras
@@ -40,7 +40,7 @@ def test_the_fit_loops_only_over_steps_and_chunks_and_never_drops_to_tf32(frame)
     particles = FitParticles.plain(np.zeros((3, 8), "f"), np.ones(8, "f"), 4)
     chunks = jax.tree.map(lambda array: array[None], (particles.unknowns, particles.priors))
     optics = Optics(*(np.zeros(shape, "f") for shape in ((2, 4, 10), (4, 10), (4, 6), (4, 2), (), (), ())))
-    count, text = for_cuda(descend, *chunks, 1, frame, optics, StepRule(3, 0.3, 0.8), 0.1)
+    count, text = for_cuda(descend, [Part(*chunks, 1)], frame, optics, StepRule(3, 0.3, 0.8), 0.1)
     assert count("while") == 6 and count("scatter") and "callback" not in text
     assert count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
 
@@ -102,12 +102,13 @@ def test_the_device_cuts_the_same_batches_as_the_host(monkeypatch):
 
 @pytest.mark.parametrize(("count", "chunks"), [(0, 0), (16 * CHUNK + 5, 2)])
 def test_an_accelerator_takes_long_chunks_and_returns_the_particles_in_order(monkeypatch, frame, count, chunks):
-    def stand_still(unknowns, _priors, used, *_):
+    def stand_still(parts, *_):
+        ((unknowns, _priors, used),) = parts
         assert unknowns.position.shape == (4, 3, 16 * CHUNK) and used == chunks
-        return Descent(unknowns, None, None, None, frame.signal, frame.signal)
+        return [Descent(unknowns, None, None, None, frame.signal, frame.signal)]
 
     monkeypatch.setattr(state, "on_cpu", lambda: False)
-    monkeypatch.setattr(state, "_descend", stand_still)
+    monkeypatch.setattr(state, "_descend_on_device", stand_still)
     particles = FitParticles.plain(RNG.random((3, count), "f"), RNG.random(count, "f"), 4)
     settled = state.settle(particles, frame, None, frame.usable, rule=None, misfit=1, capacity=64)
     jax.tree.map(assert_array_equal, settled.particles, particles)

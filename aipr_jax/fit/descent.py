@@ -1,6 +1,7 @@
 """Moves all particles at once. Arrays have a fixed capacity, but work is done only on the chunks that are in use."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,8 @@ from aipr_jax.fit.spots import SpotMoments, SpotWindows, draw, place_spots, read
 from aipr_jax.geometry.camera import Camera
 from aipr_jax.imaging.filters import gaussian_blur
 from aipr_jax.imaging.sampling import nearest
-from aipr_jax.xla import materialise
+from aipr_jax.parallel import over_cores
+from aipr_jax.xla import is_traced, materialise, wide_jit
 
 _DIM = 0.05  # brightness below which a particle moves more gently
 _FAINTEST = 1e-4  # brightness of a particle that has died; 0 marks a spare place
@@ -56,6 +58,17 @@ class StepRule(NamedTuple):
     steps: Any
     rate: Any  # of the step that would be right for a lone particle; overlapping ones overshoot together
     momentum: Any
+
+
+class Part(NamedTuple):
+    """Some of the particles, in (capacity, ..., length) arrays."""
+
+    unknowns: Unknowns
+    priors: Priors
+    chunks: Any  # in use
+
+
+_Motion = tuple[Unknowns, Unknowns]  # particles, and their last step
 
 
 class Descent(NamedTuple):
@@ -191,51 +204,99 @@ def _store(tree: Any, i: Array, values: Any) -> Any:
     )
 
 
-def descend(
-    particles: Unknowns, priors: Priors, chunks: Array, frame: Frame, optics: Optics, rule: StepRule, misfit: Array
-) -> Descent:
-    """Takes `rule.steps` steps. Per-particle arrays are (capacity, ..., CHUNK), of which `chunks` are in use.
+def _tabulate(function: Callable[[Array], Any], capacity: int, chunks: Array) -> Any:
+    traced_once = jax.jit(function, inline=True)
+    shapes = jax.eval_shape(traced_once, jnp.int32(0))
+    empty = jax.tree.map(lambda s: jnp.zeros((capacity, *s.shape), s.dtype), shapes)
+    return lax.fori_loop(jnp.int32(0), chunks, lambda i, table: _store(table, i, traced_once(i)), empty)
 
-    `misfit` is the variance of a pixel's error, which weighs the images against all priors.
-    """
-    cameras, rows, columns = frame.signal.shape
 
-    def tabulate(function: Callable[[Array], Any]) -> Any:
-        shapes = jax.eval_shape(function, 0)
-        empty = jax.tree.map(lambda s: jnp.zeros((len(particles.brightness), *s.shape), s.dtype), shapes)
-        return lax.fori_loop(0, chunks, lambda i, table: _store(table, i, function(i)), empty)
+@wide_jit()
+def _begin(part: Part, frame: Frame, optics: Optics, misfit: Array) -> tuple[Projections, Unknowns]:
+    """How the cameras see the particles, and their velocity."""
 
-    projections = tabulate(lambda i: _project(_chunk(particles, i), _chunk(priors, i), frame, optics, misfit))
+    def project(i: Array) -> Projections:
+        return _project(*_chunk((part.unknowns, part.priors), i), frame, optics, misfit)
 
-    def explain(particles: Unknowns) -> Array:
-        def add(i: Array, canvas: Array) -> Array:
-            some = _chunk(particles, i)
-            spots, gain = _spots(some, _chunk(projections, i), frame)
-            return draw(canvas, spots, (gain * some.brightness).ravel())
+    return _tabulate(project, len(part.unknowns.size), part.chunks), jax.tree.map(jnp.zeros_like, part.unknowns)
 
-        return lax.fori_loop(0, chunks, add, jnp.zeros((cameras * rows, columns), jnp.float32)).reshape(
-            frame.signal.shape
-        )
 
-    def step(_: Array, state: tuple[Unknowns, Unknowns]) -> tuple[Unknowns, Unknowns]:
-        sharpened = sharpen(materialise(residual_of(explain(state[0]), frame)), frame)
+@wide_jit()
+def _explain(particles: Unknowns, projections: Projections, chunks: Array, frame: Frame) -> Array:
+    """The canvas of the particles' spots."""
 
-        def improve(i: Array, state: tuple[Unknowns, Unknowns]) -> tuple[Unknowns, Unknowns]:
-            some, velocity = _chunk(state, i)
-            return _store(
-                state, i, _improve(some, velocity, _chunk(projections, i), sharpened, frame, optics, misfit, rule)
-            )
+    def add(i: Array, canvas: Array) -> Array:
+        some = _chunk(particles, i)
+        spots, gain = _spots(some, _chunk(projections, i), frame)
+        return draw(canvas, spots, (gain * some.brightness).ravel())
 
-        return lax.fori_loop(0, chunks, improve, state)
+    empty = jnp.zeros_like(frame.signal).reshape(-1, frame.signal.shape[-1])
+    return lax.fori_loop(0, chunks, add, empty).reshape(frame.signal.shape)
 
-    particles, _ = lax.fori_loop(0, rule.steps, step, (particles, jax.tree.map(jnp.zeros_like, particles)))
-    model = explain(particles)
+
+@wide_jit()
+def _sharpened_residual(canvases: list[Array], frame: Frame) -> Array:
+    return sharpen(materialise(residual_of(functools.reduce(jnp.add, canvases), frame)), frame)
+
+
+@wide_jit(donate=("motion",))
+def _advance(motion: _Motion, projections: Projections, chunks: Array, *shared: Any) -> _Motion:
+    """`_improve` for all chunks, with its other arguments `shared`."""
+
+    def improve(i: Array, motion: _Motion) -> _Motion:
+        return _store(motion, i, _improve(*_chunk(motion, i), _chunk(projections, i), *shared))
+
+    return lax.fori_loop(0, chunks, improve, motion)
+
+
+@wide_jit()
+def _outcome(canvases: list[Array], frame: Frame) -> tuple[Array, Array, tuple[Array, Array]]:
+    """The model and the residual; and the canvases of `Descent.moments` and `Descent.detail`."""
+    model = functools.reduce(jnp.add, canvases)
     residual = materialise(residual_of(model, frame))
-    images = sharpen(residual, frame), materialise(model - gaussian_blur(model, frame.blur, frame.window // 2 - 1))
+    detail = materialise(model - gaussian_blur(model, frame.blur, frame.window // 2 - 1))
+    return model, residual, (sharpen(residual, frame), detail)
 
+
+@wide_jit()
+def _measure(
+    particles: Unknowns, projections: Projections, chunks: Array, images: tuple[Array, Array], frame: Frame
+) -> tuple[SpotMoments, Array]:
     def measure(i: Array) -> tuple[SpotMoments, Array]:
-        spots, _ = _spots(_chunk(particles, i), _chunk(projections, i), frame)
-        return _moments(images[0], spots, cameras), _moments(images[1], spots, cameras).level
+        spots, gain = _spots(_chunk(particles, i), _chunk(projections, i), frame)
+        return _moments(images[0], spots, len(gain)), _moments(images[1], spots, len(gain)).level
 
-    moments, detail = tabulate(measure)
-    return Descent(particles, projections, moments, detail, model, residual)
+    return _tabulate(measure, len(particles.size), chunks)
+
+
+def descend(parts: Sequence[Part], frame: Frame, optics: Optics, rule: StepRule, misfit: Array) -> list[Descent]:
+    """Takes `rule.steps` steps. `misfit` is the variance of a pixel's error, which weighs the images against priors.
+
+    Under `jit` it is one program. Otherwise each part has a core of its own, and they meet at every residual.
+    """
+    traced = is_traced(parts)
+
+    def each(function: Callable[[int], Any]) -> list[Any]:
+        return list((map if traced or len(parts) == 1 else over_cores)(function, range(len(parts))))
+
+    seen, velocities = zip(*each(lambda k: _begin(parts[k], frame, optics, misfit)), strict=True)
+
+    def drawn(k: int, motion: _Motion) -> tuple[_Motion, Array]:
+        return motion, _explain(motion[0], seen[k], parts[k].chunks, frame)
+
+    def step(_: Any, states: list[tuple[_Motion, Array]]) -> list[tuple[_Motion, Array]]:
+        shared = _sharpened_residual([canvas for _, canvas in states], frame), frame, optics, misfit, rule
+        return each(lambda k: drawn(k, _advance(states[k][0], seen[k], parts[k].chunks, *shared)))
+
+    states = each(lambda k: drawn(k, (parts[k].unknowns, velocities[k])))
+    if traced:
+        states = lax.fori_loop(0, rule.steps, step, states)
+    for number in range(0 if traced else rule.steps):
+        states = step(number, states)
+    model, residual, images = _outcome([canvas for _, canvas in states], frame)
+
+    def finish(k: int) -> Descent:
+        (moved, _), _ = states[k]
+        return Descent(moved, seen[k], *_measure(moved, seen[k], parts[k].chunks, images, frame), model, residual)
+
+    return each(finish)

@@ -25,6 +25,7 @@ from jax import Array
 from aipr_jax.geometry.camera import Camera, monomials
 from aipr_jax.geometry.shadows import Shadows
 from aipr_jax.imaging.filters import gaussian_blur
+from aipr_jax.tracing import namespace
 from aipr_jax.xla import materialise
 
 CHUNK = 4080  # particles per pass; no power of two, whose strides collide in the cache
@@ -83,7 +84,10 @@ class FitParticles(NamedTuple):
         return Unknowns(*self[: len(Unknowns._fields)])
 
     def take(self, which: Any) -> "FitParticles":
-        return FitParticles(*(array[..., which] for array in self))
+        if isinstance(which, slice):
+            return FitParticles(*(array[..., which] for array in self))
+        places = np.arange(len(self.brightness))[which]  # `take` is several times as fast as an index on the last axis
+        return FitParticles(*(array.take(places, -1) for array in self))
 
     def joined(self, other: "FitParticles") -> "FitParticles":
         return FitParticles(*(np.concatenate(pair, -1) for pair in zip(self, other, strict=True)))
@@ -131,13 +135,18 @@ def image_terms(pixel: Any, image_shape: tuple[int, ...]) -> list[Any]:
     return [u * 0 + 1, u, v, u * u - 1 / 3, u * v, v * v - 1 / 3]
 
 
+def _root(values: Any) -> Any:
+    """Of NumPy's or JAX's values. XLA would take `** 0.5` for any power, which is far slower."""
+    return values**0.5 if namespace(values) is np else jnp.sqrt(values)
+
+
 def streaked(sigma: Any, tilt: Any, streak: Any) -> tuple[Any, Any, Any]:
     """The widths and tilt, as in `Optics`, of spots with a (2, ...) streak in pixels; and the factor on their peaks."""
     along = streak / sigma
     pull = along - tilt * along[::-1]
     stretch = 1 + along[0] * pull[0] + along[1] * pull[1]
-    wider = (1 - pull**2 / stretch) ** -0.5
-    return sigma * wider, (tilt + pull[0] * pull[1] / stretch) * wider[0] * wider[1], stretch**-0.5
+    wider = 1 / _root(1 - pull**2 / stretch)
+    return sigma * wider, (tilt + pull[0] * pull[1] / stretch) * wider[0] * wider[1], 1 / _root(stretch)
 
 
 def residual_of(model: Array, frame: Frame) -> Array:
@@ -165,8 +174,8 @@ class Stiffness(NamedTuple):
 def stiffness(sigma: Any, tilt: Any, blur: Any, sharpening: Any) -> Stiffness:
     """In closed form, for (2, ...) spot widths. With a tilt, `shift` and `size` are only close."""
     kept = sigma**2 / (sigma**2 + blur**2 / 2)
-    area = np.pi * sigma[0] * sigma[1] * (1 - tilt**2) ** -0.5
-    through = sharpening * (kept[0] * kept[1] / (1 - tilt**2 * (1 - kept[0]) * (1 - kept[1]))) ** 0.5
+    area = np.pi * sigma[0] * sigma[1] / _root(1 - tilt**2)
+    through = sharpening * _root(kept[0] * kept[1] / (1 - tilt**2 * (1 - kept[0]) * (1 - kept[1])))
     mean, free = (kept[0] + kept[1]) / 2, 2 - SIZE_DIMMING
     size = (free**2 - 2 * free + 2) - through * (free**2 - 2 * free * mean + 2 * mean**2)
     return Stiffness(area * (1 - through), area / 2 * (1 - through * kept), area * size)

@@ -87,7 +87,8 @@ def follow(
             x, y = (((cubic[3][c, j] * t + cubic[2][c, j]) * t + cubic[1][c, j]) * t + cubic[0][c, j] for c in range(2))
             x, y = jnp.clip(x.astype(jnp.int32), 0, 2 * columns - 1), jnp.clip(y.astype(jnp.int32), 0, 2 * rows - 1)
             index = (((2 * (y & 1) + (x & 1)) * cameras + others[j]) * rows + (y >> 1)) * columns + (x >> 1)
-            found = flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            # Indices first: on many CPUs, no part of a loop that holds a gather is vectorised.
+            found = flat.at[materialise(index)].get(mode="promise_in_bounds", wrap_negative_indices=False)
             if frame.shadows is not None:
                 hidden = frame.shadows.hide(others[j], point, x / 2 - frame.window, y / 2 - frame.window)
                 found = jnp.where(hidden, UNSEEN, found)

@@ -107,32 +107,34 @@ class SpotMoments(NamedTuple):
     twist: Array  # (n,) by its tilt
 
 
+def _window_rows(canvas: Array, spots: SpotWindows) -> list[Array]:
+    """Each row of the windows, (n, k): it runs on to a whole vector, which a CPU loads at once."""
+    window, width = spots.profile.shape[1], canvas.shape[1]
+    flat, index = canvas.ravel(), materialise(spots.corner[1] * width + spots.corner[0])[:, None]
+    length, numbers = flat.size - (window - 1) * width, lax.GatherDimensionNumbers((1,), (), (0,))
+    return [
+        lax.gather(flat[row * width :][:length], index, numbers, (window + -window % 4,), mode="clip")
+        for row in range(window)
+    ]
+
+
 def read(canvas: Array, spots: SpotWindows) -> SpotMoments:
     """The moments of a (cameras × rows, columns) canvas under the spots."""
-    window, width = spots.profile.shape[1], canvas.shape[1]
-    flat, index = canvas.ravel(), materialise(spots.corner[1] * width + spots.corner[0])
-    (along, down), (u, v), steps = spots.profile, _in_sigmas(spots), jnp.arange(window)[:, None]
+    rows, (along, down), (u, v) = _window_rows(canvas, spots), spots.profile, _in_sigmas(spots)
+    window = range(len(rows))
+    if spots.tilt is not None:
+        across = (spots.first[0, :, None] + jnp.arange(rows[0].shape[1], dtype=jnp.float32)) / spots.sigma[0, :, None]
+        slopes = materialise(spots.tilt * v)
+        rows = materialise([rows[i] * jnp.exp(jnp.minimum(slopes[i, :, None] * across, _STEEPEST)) for i in window])
+    # Each column's sum over the rows, by the power of v.
+    weights = materialise([down * v**power for power in range(3)])
+    columns = materialise([sum(weight[i, :, None] * rows[i] for i in window) for weight in weights])
 
-    def pixels(offset: Array) -> Array:
-        return flat.at[index + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def moment(of_u: int, of_v: int) -> Array:
+        return sum((columns[of_v][:, j] * along[j] * u[j] ** of_u for j in window), jnp.float32(0))
 
-    if spots.tilt is None:
-        by_column = sum(down[row] * pixels(steps + row * width) for row in range(window)) * along
-        by_row = sum(along[column] * pixels(steps * width + column) for column in range(window)) * down
-        leaning = sum(down[row] * v[row] * pixels(steps + row * width) for row in range(window)) * along
-    else:
-        under = materialise(_patches(spots) * pixels(steps[:, None] * width + steps))
-        by_column, by_row = sum(under), sum(under.swapaxes(0, 1))
-        leaning = sum(under[row] * v[row] for row in range(window))
-    by_column, by_row = materialise((by_column, by_row))
-
-    def moment(sums: Array, distance: Array, power: int) -> Array:
-        return sum((sums[i] * distance[i] ** power for i in range(window)), jnp.float32(0))
-
-    level, *powers = materialise(
-        [moment(by_column, u, 0), *(moment(*axis, power) for power in (1, 2) for axis in ((by_column, u), (by_row, v)))]
-    )
-    shift, spread, twist = jnp.stack(powers[:2]), jnp.stack(powers[2:]), moment(leaning, u, 1)
+    level, *powers = materialise([moment(*powers) for powers in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2))])
+    shift, spread, twist = jnp.stack(powers[:2]), jnp.stack(powers[2:]), moment(1, 1)
     if spots.tilt is None:
         return SpotMoments(level, shift, spread, twist)
     twist = materialise(twist)

@@ -1,7 +1,7 @@
 """Runs the jitted descent on any number of particles, and reads the evidence for each particle off its result."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any
 
 import jax
@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array
 from scipy.ndimage import gaussian_filter1d
 
-from aipr_jax.fit.descent import Descent, StepRule, descend
+from aipr_jax.fit.descent import Descent, Part, StepRule, descend
 from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles, Frame, Optics, Stiffness, stiffness
 from aipr_jax.fit.spots import spot_profile
-from aipr_jax.xla import WIDE_VECTORS, on_cpu
+from aipr_jax.xla import on_cpu
 
-_descend = jax.jit(descend, compiler_options=WIDE_VECTORS)
+_descend_on_device = jax.jit(descend)
+_PARTS, _WORTH_PARTING = 2, 8  # of the particles, each for a core of a CPU; from this capacity on
 _BRIGHTEST = 5.0  # typical peaks, beyond which a pixel counts no more, so that a few cannot outweigh a frame
 _SEEN, _WHOLLY_SEEN = 0.5, 0.95  # shares of a spot that fall on usable pixels
 _WIDTHS = np.geomspace(0.33, 3, 200)  # pixels: a table's sigmas, from the narrowest spot to more than a window holds
@@ -131,13 +132,16 @@ def _lone_energies(sigma: np.ndarray, blur: float, window: int) -> list[np.ndarr
 
 @jax.jit
 def _mean_squares(residual: Array, signal: Array, lit: Array) -> Array:
-    squares = (jnp.minimum(image**2, _BRIGHTEST**2) for image in (residual, signal))
-    return jnp.stack([jnp.where(lit, own, 0).sum() for own in squares]) / jnp.maximum(lit.sum(), 1)
+    def total(values: Array | float) -> Array:
+        return reduce(jnp.add, jnp.where(lit, values, 0)).sum()  # a sum's whole input would be stored
+
+    squares = [total(jnp.minimum(image**2, _BRIGHTEST**2)) for image in (residual, signal)]
+    return jnp.stack(squares) / jnp.maximum(total(1.0), 1)
 
 
 def _joined(array: Any, chunks: int) -> Any:
-    """The first chunks of a (capacity, ..., length) array, as (..., chunks × length)."""
-    return array[:chunks].transpose(*range(1, array.ndim - 1), 0, -1).reshape(*array.shape[1:-1], -1)
+    """The first chunks of a (capacity, ..., length) array, as (..., chunks, length)."""
+    return array[:chunks].transpose(*range(1, array.ndim - 1), 0, -1)
 
 
 @jax.jit(static_argnames="chunks")
@@ -145,12 +149,8 @@ def _joined_on_device(tables: Any, chunks: int) -> Any:
     return jax.tree.map(lambda array: _joined(array, chunks), tables)
 
 
-def settle(
-    particles: FitParticles, frame: Frame, optics: Optics, lit: Array, *, rule: StepRule, misfit: float, capacity: int
-) -> State:
-    """Descends at a `rule`. `capacity` is in chunks; another one compiles anew."""
-    count, together = len(particles.brightness), 1 if on_cpu() else min(capacity, _ACCELERATOR_CHUNKS)
-    length, capacity = together * CHUNK, -(-capacity // together)
+def _part(particles: FitParticles, capacity: int, length: int) -> Part:
+    count = len(particles.brightness)
     chunks = -(-count // length)
 
     def pack(array: np.ndarray) -> np.ndarray:
@@ -159,13 +159,33 @@ def settle(
         packed[:chunks] = np.moveaxis(padded.reshape(*array.shape[:-1], chunks, length), -2, 0)
         return packed
 
-    packed = jax.tree.map(pack, (particles.unknowns, particles.priors))
-    *tables, model, residual = _descend(*packed, chunks, frame, optics, rule, np.float32(misfit))
+    return Part(*jax.tree.map(pack, (particles.unknowns, particles.priors)), np.int32(chunks))
+
+
+def _on_host(descent: Descent, chunks: int) -> Any:
+    """Its per-particle arrays, (..., chunks, length). Only the chunks in use leave an accelerator, all at once."""
     if on_cpu():
-        tables = jax.tree.map(lambda array: _joined(np.asarray(array), max(chunks, 1)), tables)
-    else:  # only the chunks in use come back, and all at once
-        tables = jax.device_get(_joined_on_device(tables, max(chunks, 1)))
-    per_particle = jax.tree.map(lambda array: array[..., :count], tables)
-    descent = Descent(*per_particle, model=model, residual=residual)  # type: ignore[misc]
+        return jax.tree.map(lambda array: _joined(np.asarray(array), chunks), descent[:-2])
+    return jax.device_get(_joined_on_device(descent[:-2], chunks))
+
+
+def settle(
+    particles: FitParticles, frame: Frame, optics: Optics, lit: Array, *, rule: StepRule, misfit: float, capacity: int
+) -> State:
+    """Descends at a `rule`. `capacity` is in chunks; another one compiles anew."""
+    count, together = len(particles.brightness), 1 if on_cpu() else min(capacity, _ACCELERATOR_CHUNKS)
+    # By the capacity and not by the cores, so that the rounding is the same on every machine.
+    shares = _PARTS if on_cpu() and capacity >= _WORTH_PARTING else 1
+    length, capacity = together * CHUNK, -(-capacity // (together * shares))
+    each = length * max(-(-count // (length * shares)), 1)
+    parts = [_part(particles.take(slice(k * each, (k + 1) * each)), capacity, length) for k in range(shares)]
+    descents = (descend if on_cpu() else _descend_on_device)(parts, frame, optics, rule, np.float32(misfit))
+
+    def whole(*arrays: np.ndarray) -> np.ndarray:
+        joined = np.empty((*arrays[0].shape[:-2], shares * each // length, length), arrays[0].dtype)
+        return np.concatenate(arrays, -2, out=joined).reshape(*joined.shape[:-2], -1)[..., :count]
+
+    tables = jax.tree.map(whole, *(_on_host(own, each // length) for own in descents))
+    descent = Descent(*tables, *descents[0][-2:])
     moved = particles._replace(**descent.unknowns._asdict())
-    return State(moved, descent, frame, *_mean_squares(residual, frame.signal, lit).tolist())
+    return State(moved, descent, frame, *_mean_squares(descent.residual, frame.signal, lit).tolist())

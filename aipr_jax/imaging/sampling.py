@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
+from aipr_jax.xla import materialise
+
 
 def bilinear(image: Array, column: Array, row: Array) -> Array:
     """A (rows, columns) image at fractional positions."""
@@ -44,4 +46,5 @@ def nearest(image: Array, column: Array, row: Array) -> Array:
     rows, columns = image.shape
     inside = (column > -0.5) & (column < columns - 0.5) & (row > -0.5) & (row < rows - 0.5)
     index = (row + 0.5).astype(jnp.int32) * columns + (column + 0.5).astype(jnp.int32)
+    inside, index = materialise((inside, index))  # on many CPUs, no part of a loop that holds a gather is vectorised
     return jnp.where(inside, jnp.ravel(image).at[index].get(mode="clip", wrap_negative_indices=False), 0)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage, stats
+from scipy import ndimage, special
 from scipy.spatial import KDTree
 
 _REACH = 32  # pixels that particles move between exposures, at most
@@ -28,6 +28,11 @@ def _brightest_spots(image: np.ndarray) -> np.ndarray:
     return tops[np.argsort(-light[tuple(tops.T)])[: min(_MOST_SPOTS, int(_SPOTS_PER_PIXEL * image.size))]]
 
 
+def _at_least(count: float, mean: float) -> float:
+    """Poisson's chance of such a count or more. scipy.stats would add a third of a second to every command."""
+    return float(special.gammainc(count, mean))
+
+
 def _chance(upper: np.ndarray, lower: np.ndarray) -> float:
     """That unrelated images would have as many spots a like way apart, in some part of them."""
     first, second = _brightest_spots(upper), _brightest_spots(lower)
@@ -44,7 +49,7 @@ def _chance(upper: np.ndarray, lower: np.ndarray) -> float:
             around = ndimage.uniform_filter(sums, (1, 1, 4 * spread + 1, 4 * spread + 1))
             usual = np.maximum(np.maximum(sums.mean(2, keepdims=True), sums.mean(3, keepdims=True)), around)
             best = np.unravel_index(np.argmax((sums - usual) / np.sqrt(usual + 1)), sums.shape)
-            chances.append(stats.poisson.sf(sums[best] - 1, usual[best] + 0.1) * sums.size / spread)
+            chances.append(_at_least(sums[best], usual[best] + 0.1) * sums.size / spread)
     return float(np.clip(min(chances) * len(chances), 1e-300, 1))
 
 
@@ -56,4 +61,5 @@ def is_lit_below(image: np.ndarray) -> bool:
 
 def halves_match(images: Sequence[np.ndarray]) -> bool:
     """Whether the lower halves of these (rows, columns) images show the spots of the upper ones, a little moved."""
-    return bool(stats.combine_pvalues([_chance(*np.split(image, 2)) for image in images]).pvalue < _CHANCE)
+    surprise = -sum(np.log(_chance(*np.split(image, 2))) for image in images)
+    return bool(special.gammaincc(len(images), surprise) < _CHANCE)  # Fisher's method

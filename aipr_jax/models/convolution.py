@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from aipr_jax.xla import materialise
+
 STEP = 4  # outputs per group
 _INPUT = (
     (4, 0, -5, 0, 1, 0),
@@ -68,21 +70,28 @@ def _convolve_planes(volumes: Array, kernel: Array) -> Array:
     return jnp.stack(_mix(_OUTPUT, products), 1).reshape(batch, -1, *plane, kernel.shape[-1])[:, :depth]
 
 
-def _both_ways(matrix: Sequence[Sequence[float]]) -> np.ndarray:
-    return np.kron(matrix, matrix).astype(np.float32)
-
-
 def strip_weights(kernel: Array) -> Array:
-    """A (3, 3, 3, in, out) kernel as the (36, out, 3 × in) matrices of `convolve_strip`."""
-    return (_both_ways(_KERNEL) @ kernel.reshape(9, -1)).reshape(36, -1, kernel.shape[-1]).mT
+    """A (3, 3, 3, in, out) kernel as the (36, 3 × out, in) matrices of `convolve_strip`."""
+    inputs, outputs = kernel.shape[-2:]
+    mixed = np.kron(_KERNEL, _KERNEL).astype(np.float32) @ kernel.mT.reshape(9, -1)
+    return mixed.reshape(36, 3 * outputs, inputs)
+
+
+def _mix_both_ways(matrix: Sequence[Sequence[float]], values: Array) -> Array:
+    """Along the first two axes of (6, 6, n) values. With one long last axis, XLA's loops are whole vectors."""
+    for axis in range(2):
+        values = jnp.stack(_mix(matrix, jnp.unstack(materialise(values), axis=axis)), axis)
+    return values
 
 
 def convolve_strip(strip: Array, weights: Array) -> Array:
     """(6, 6, in, n + 2) voxels along z, y, channels and x, to the (4, 4, out, n) results within them.
 
-    For inference on a CPU: F(4, 3) along z and y, as three matrix products that stay in a core's cache.
+    For inference on a CPU: F(4, 3) along z and y, on little enough to stay in a core's cache.
     """
-    length = strip.shape[-1] - 2
-    mixed = (_both_ways(_INPUT) @ strip.reshape(36, -1)).reshape(36, -1, length + 2)
-    taps = jnp.stack([mixed[..., i : i + length] for i in range(3)], 1).reshape(36, -1, length)
-    return (_both_ways(_OUTPUT) @ (weights @ taps).reshape(36, -1)).reshape(STEP, STEP, -1, length)
+    length = strip.shape[-1]
+    taps = weights @ _mix_both_ways(_INPUT, materialise(strip).reshape(6, 6, -1)).reshape(36, -1, length)
+    # Each tap moves along x by its place. What that carries over from the next channel is cut off at the end.
+    size, flat = taps[0].size // 3, jnp.pad(taps.reshape(6, 6, -1), [(0, 0), (0, 0), (0, 2)])
+    summed = sum(flat[..., tap * (size + 1) :][..., :size] for tap in range(3))
+    return materialise(_mix_both_ways(_OUTPUT, summed)).reshape(STEP, STEP, -1, length)[..., :-2]

@@ -16,8 +16,10 @@ from aipr_jax.xla import materialise, on_cpu, wide_jit
 Layers = list[tuple[Array, Array]]
 Finish = Callable[[Array, Array], Array]  # a tile's (z, y, outputs, x) logits and its inputs, to its (z, y, x) result
 
-TILE = (160, 80, 160)  # z, y, x
-MOST_THREADS = 8  # each holds a tile of about 0.3 GB
+TILE = (160, 130, 270)  # z, y, x
+MOST_THREADS = 8  # each holds a tile of about 0.5 GB
+_LANES = 8  # a matrix product is slow on rows that are no multiple of this
+_STRIP_VALUES = 1500  # channels times voxels along x, with which a strip and its products stay in the cache
 _ACCELERATOR_TILES = (1, 3, 3)  # times a CPU's sides: about 3 GB, and less is computed twice at the rims
 
 
@@ -38,35 +40,47 @@ def _layers_at_once(layers: Layers, block: Array, first: Array, shape: Sequence[
 
 def _layers_in_strips(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
     """The same, for a CPU. A strip's results replace its inputs, of which no later strip reads any."""
-    sides = block[:, :, 0].shape
-    values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0)] * 2)
+    sides, channels = block[:, :, 0].shape, max(kernel.shape[-1] for kernel, _ in layers)
+    pieces = -(-(sides[2] - 2) * channels // _STRIP_VALUES)
+    values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0), (0, pieces * _LANES)])
     for lag, layer in enumerate(layers, 1):
-        values = _sweep(values, *layer, first + lag, [side - 2 * lag for side in sides], shape, lag == len(layers))
-    depth, rows, columns = (side - 2 * len(layers) for side in sides)
-    return values[:depth, :rows, :, :columns]
+        counts = [side - 2 * lag for side in sides]
+        values = _sweep(values, *layer, first + lag, counts, pieces, shape, is_last=lag == len(layers))
+    return values[: counts[0], : counts[1], :, : counts[2]]
 
 
 def _sweep(
-    source: Array, kernel: Array, bias: Array, first: Array, counts: Sequence[int], shape: Sequence[int], is_last: bool
+    source: Array,
+    kernel: Array,
+    bias: Array,
+    first: Array,
+    counts: Sequence[int],
+    pieces: int,
+    shape: Sequence[int],
+    *,
+    is_last: bool,
 ) -> Array:
-    """One layer on (z, y, channels, x) values, whose first `counts` results are wanted."""
+    """One layer on (z, y, channels, x) values, whose first `counts` results are wanted, in `pieces` along x."""
     (inputs, outputs), weights = kernel.shape[-2:], materialise(strip_weights(kernel))
+    length = -(-counts[2] // pieces)
+    length += -(length + 2) % _LANES
     # Only the strips that reach into the volume, or into the layer of zeros around it.
     low = jnp.maximum(-1 - first[:2], 0)
     strips = -((low - jnp.minimum(jnp.array(counts[:2]), jnp.array(shape[:2]) + 1 - first[:2])) // STEP)
 
     def convolve(i: Array, target: Array) -> Array:
-        at = (low[0] + STEP * (i // strips[1]), low[1] + STEP * (i % strips[1]), 0, 0)
-        size = (STEP + 2, STEP + 2, inputs, counts[2] + 2)
+        line = lax.div(i, pieces)
+        z, y = low[0] + STEP * lax.div(line, strips[1]), low[1] + STEP * lax.rem(line, strips[1])
+        at, size = (z, y, 0, length * lax.rem(i, pieces)), (STEP + 2, STEP + 2, inputs, length + 2)
         strip = lax.dynamic_slice(target if inputs == outputs else source, at, size, allow_negative_indices=False)
         result = convolve_strip(strip, weights) + bias[..., None]
         if not is_last:
-            real = _inside([first[0] + at[0], first[1] + at[1], first[2]], (STEP, STEP, counts[2]), shape)
+            real = _inside([first[0] + z, first[1] + y, first[2] + at[3]], (STEP, STEP, length), shape)
             result = jnp.where(real & (result > 0), result, 0)
         return lax.dynamic_update_slice(target, result, at, allow_negative_indices=False)
 
-    target = source if inputs == outputs else jnp.zeros((*source.shape[:2], outputs, counts[2]), jnp.float32)
-    return lax.fori_loop(0, strips.prod(), convolve, target)
+    target = source if inputs == outputs else jnp.zeros((*source.shape[:2], outputs, source.shape[3]), jnp.float32)
+    return lax.fori_loop(0, strips.prod() * pieces, convolve, target)
 
 
 def block_logits(layers: Layers, block: Array, corner: Array, shape: Sequence[int]) -> Array:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from aipr_jax.imaging.blobs import Blobs
 from aipr_jax.triangulation.intersection import student
@@ -30,7 +29,9 @@ def traits_of(blobs: Blobs) -> tuple[np.ndarray, np.ndarray]:
     """(n, TRAITS) normal scores of the blobs' ranks in one image, and the (n,) log density of each among them."""
     (xx, xy), (_, yy) = np.moveaxis(blobs.spread, 0, -1)
     raw = np.c_[blobs.flux, blobs.area, (xx - yy) / (xx + yy), xy / (xx + yy)]
-    traits = ndtri((rankdata(raw, axis=0) - 0.5) / max(len(raw), 1))
+    # The count below each value, and half of those that equal it.
+    ranks = [sum(np.sort(own).searchsorted(own, side) for side in ("left", "right")) / 2 for own in raw.T]
+    traits = ndtri(np.stack(ranks, 1) / max(len(raw), 1))
     return traits, _log_density(traits, (traits.T @ traits + 5 * np.eye(TRAITS)) / (len(traits) + 5))
 
 

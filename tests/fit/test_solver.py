@@ -1,3 +1,4 @@
+import functools
 from dataclasses import replace
 
 import jax
@@ -8,7 +9,7 @@ from jax.scipy.special import erf
 
 from aipr_jax import Conditions, make_scene, match_particles
 from aipr_jax.fit.descent import StepRule
-from aipr_jax.fit.model import SIZE_DIMMING, FitParticles
+from aipr_jax.fit.model import CHUNK, SIZE_DIMMING, FitParticles
 from aipr_jax.fit.rig import take_frame
 from aipr_jax.fit.schedule import Limits
 from aipr_jax.fit.solver import Status, finished, result, solve, start, step
@@ -129,3 +130,17 @@ def test_the_crowded_plan_resolves_crowded_images(rig):
     found, true = (own.positions[scene.grid.contains(own.positions)] for own in (solved.particles, scene.particles))
     score = match_particles(found, true, scene.grid.voxel_size)
     assert solved.status != Status.ROUND_LIMIT and score.found > 0.985 and score.ghosts < 0.005
+
+
+@pytest.mark.parametrize("copies", [1, 14])
+def test_particles_that_are_parted_among_cores_move_as_those_that_are_not(scenes, copies):
+    rig, frame, lit = taken(scenes[0])
+    _, once = near_truth(scenes[0], rig, 0.2)
+    particles = once._replace(brightness=once.brightness / copies).take(np.tile(np.arange(len(once.size)), copies))
+    assert (len(particles.size) > CHUNK) == (copies > 1)  # whether the second part has any
+    whole, parted = (
+        settle(particles, frame, rig.first_optics(), lit, rule=StepRule(3, 0.03, 0.5), misfit=1e-3, capacity=capacity)
+        for capacity in (4, 8)
+    )
+    assert np.abs(whole.particles.position - particles.position).mean() > 0.005
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-3, rtol=1e-3), parted.descent, whole.descent)

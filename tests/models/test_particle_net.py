@@ -1,3 +1,5 @@
+import functools
+
 import flax.linen as nn
 import jax
 import numpy as np
@@ -29,15 +31,19 @@ def test_tiled_inference_equals_the_module_on_the_shipped_weights():
     assert_allclose(predict(variables, volume, tile=30), expected, atol=2e-5)
 
 
-def test_the_accelerators_layers_equal_the_cpus():
+@pytest.mark.parametrize("strip_values", [14, 1500])
+def test_the_accelerators_layers_equal_the_cpus(monkeypatch, strip_values):
+    monkeypatch.setattr(inference, "_STRIP_VALUES", strip_values)
     layers = [
         (RNG.normal(size=(3, 3, 3, i, o)).astype("f"), RNG.normal(size=o).astype("f"))
         for i, o in ((2, 3), (3, 3), (3, 1))
     ]
     block, first, shape = RNG.normal(size=(13, 12, 2, 14)).astype("f"), np.array([-3, 2, -3]), (7, 11, 20)
     block *= inference._inside(first, (13, 12, 14), shape)
-    ways = (jax.jit(way, static_argnums=3) for way in (inference._layers_in_strips, inference._layers_at_once))
-    assert_allclose(*(way(layers, block, first, shape) for way in ways), atol=0.02, rtol=1e-4)
+    ways = (inference._layers_in_strips, inference._layers_at_once)
+    assert_allclose(
+        *(jax.jit(functools.partial(way, shape=shape))(layers, block, first) for way in ways), atol=0.02, rtol=1e-4
+    )
 
 
 def test_dice_loss_in_closed_form():
