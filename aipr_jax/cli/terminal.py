@@ -1,6 +1,8 @@
 """Messages, progress bars and the other settings that belong to a process and not to a library."""
 
+import atexit
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Iterator
 
@@ -11,6 +13,7 @@ from aipr_jax.errors import InputError
 
 # Without markup, so that a file name with brackets prints as it is.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_OBJECTS_PER_COLLECTION = 50_000
 _LONGEST_WAIT = 30 * 86_400  # seconds, as one process of a job may finish long before another
 
 
@@ -35,6 +38,13 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache_path("aipr_jax") / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # only XLA's own messages would show them
+
+
+def collect_garbage_seldom() -> None:
+    """Imports and tracing make a million objects that live to the end. Searching them takes a tenth of a short run."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
 
 
 def join_job() -> None:

@@ -29,12 +29,14 @@ def convolve(images: Array, taps: Sequence[float] | Array) -> Array:
     return _separable(images, len(taps), weighted, "constant")
 
 
+@jax.jit(static_argnames="reach", inline=True)  # traced once for each shape
 def gaussian_blur(images: Array, sigma: float | Array, reach: int) -> Array:
     """Blurs by `sigma` pixels, cut off after `reach`."""
     taps = jnp.exp(-0.5 * (jnp.arange(-reach, reach + 1, dtype=jnp.float32) / jnp.maximum(sigma, 1e-3)) ** 2)
     return convolve(images, taps / taps.sum())
 
 
+@jax.jit(static_argnames="reach", inline=True)
 def dilate(images: Array, reach: int = 1) -> Array:
     """The maximum within `reach` pixels."""
     return _separable(images, 2 * reach + 1, functools.partial(functools.reduce, jnp.maximum), "edge")
