@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from aipr_jax.cli.commands import app
-from aipr_jax.cli.terminal import collect_garbage_seldom, console, start_logging
+from aipr_jax.cli.terminal import console, manage_memory, start_logging
 from aipr_jax.errors import InputError
 
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name must not fail a finished run
     start_logging()
-    collect_garbage_seldom()
+    manage_memory()
     try:
         app(arguments)
     except (InputError, OSError, MemoryError) as error:

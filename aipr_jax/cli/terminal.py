@@ -2,8 +2,10 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import logging
+import platform
 from collections.abc import Callable, Iterator
 
 from platformdirs import user_cache_path
@@ -14,6 +16,7 @@ from aipr_jax.errors import InputError
 # Without markup, so that a file name with brackets prints as it is.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _OBJECTS_PER_COLLECTION = 50_000
+_MALLOC = {-8: 1, -3: 600_000_000, -1: 1_000_000_000}  # M_ARENA_MAX; M_MMAP_THRESHOLD and M_TRIM_THRESHOLD in bytes
 _LONGEST_WAIT = 30 * 86_400  # seconds, as one process of a job may finish long before another
 
 
@@ -41,10 +44,13 @@ def keep_compilations() -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)  # only XLA's own messages would show them
 
 
-def collect_garbage_seldom() -> None:
-    """Imports and tracing make a million objects that live to the end. Searching them takes a tenth of a short run."""
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+def manage_memory() -> None:
+    """Spares a run a tenth of its time in Python's collector, and as much in getting fresh pages from the system."""
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # imports and tracing make a million that live to the end
     atexit.register(gc.freeze)
+    if platform.libc_ver()[0] == "glibc":  # it gives XLA's scratch memory back after every call
+        for option, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def join_job() -> None:

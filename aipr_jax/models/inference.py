@@ -31,7 +31,7 @@ def _inside(first: Array | Sequence[Array], counts: Sequence[int], shape: Sequen
 
 def _layers_at_once(layers: Layers, block: Array, first: Array, shape: Sequence[int]) -> Array:
     """(z, y, inputs, x), from voxel `first` on, to logits. Each layer takes one voxel off every face."""
-    values = block.mT
+    values = block.mT.astype(jnp.float32)
     for lag, (kernel, bias) in enumerate(layers, 1):
         logits = convolve_plainly(values[None], kernel, "VALID")[0] + bias
         values = jnp.where(_inside(first + lag, logits.shape[:3], shape).mT & (logits > 0), logits, 0)
@@ -42,7 +42,7 @@ def _layers_in_strips(layers: Layers, block: Array, first: Array, shape: Sequenc
     """The same, for a CPU. A strip's results replace its inputs, of which no later strip reads any."""
     sides, channels = block[:, :, 0].shape, max(kernel.shape[-1] for kernel, _ in layers)
     pieces = -(-(sides[2] - 2) * channels // _STRIP_VALUES)
-    values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0), (0, pieces * _LANES)])
+    values = jnp.pad(block, [(0, STEP - 1)] * 2 + [(0, 0), (0, pieces * _LANES)]).astype(jnp.float32)
     for lag, layer in enumerate(layers, 1):
         counts = [side - 2 * lag for side in sides]
         values = _sweep(values, *layer, first + lag, counts, pieces, shape, is_last=lag == len(layers))
@@ -93,12 +93,12 @@ def block_logits(layers: Layers, block: Array, corner: Array, shape: Sequence[in
 
 
 def cut_block(volume: Array, corner: Array, sides: Sequence[int], reach: int) -> Array:
-    """A tile of a (z, y, channels, x) volume and `reach` voxels around it, as float32 and zero outside the volume."""
+    """A tile of a (z, y, channels, x) volume and `reach` voxels around it, zero outside the volume."""
     spare = [(reach, reach + 1)] * 2 + [(0, 0), (reach, reach + 1)]  # one more, as cells may overhang an odd side
     depth, rows, columns = (side + 2 * reach for side in sides)
     at, size = (corner[0], corner[1], 0, corner[2]), (depth, rows, volume.shape[2], columns)
     # XLA pads only the part that is cut.
-    return lax.dynamic_slice(jnp.pad(volume, spare), at, size, allow_negative_indices=False).astype(jnp.float32)
+    return lax.dynamic_slice(jnp.pad(volume, spare), at, size, allow_negative_indices=False)
 
 
 def tile_sides(shape: Sequence[int], largest: Sequence[int]) -> tuple[int, ...]:
