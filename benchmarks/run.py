@@ -1,6 +1,6 @@
 """Prints the tables of docs/speed.md: ours beside its peers, in one run.
 
-    python benchmarks/run.py [methods commands network tracking velocity spray] [--sizes small paper large]
+    python benchmarks/run.py [methods commands network tracking recordings velocity spray] [--sizes small paper large]
 
 A peer that is not installed is left out, and said to be: pip install ".[peers]"
 """
@@ -14,7 +14,7 @@ from importlib.metadata import version
 
 from harness import SIZES, print_table
 
-PARTS = ("methods", "commands", "network", "tracking", "velocity", "spray")
+PARTS = ("methods", "commands", "network", "tracking", "recordings", "velocity", "spray")
 PEERS = ("numba", "pyopenlpt", "openpiv", "torch")
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ def _film(size: str, frames: int) -> list[aipr_jax.Scene]:
     return aipr_jax.make_recording(cameras, grid, shape, conditions, lambda at: VOXEL * flow(at / VOXEL), frames, 2027)
 
 
-def _write(folder: Path, size: str, frames: int) -> list[np.ndarray]:
+def write_recording(folder: Path, size: str, frames: int) -> list[np.ndarray]:
+    """An experiment; returns the true positions in each frame."""
     aipr_jax.write_experiment(folder, scenes := _film(size, frames))
     return [scene.particles.positions for scene in scenes]
 
@@ -44,7 +45,7 @@ def rows(args: argparse.Namespace) -> Iterator[Row]:
     for size, frames in [(own, count) for own in args.sizes for count in FRAMES[own]]:
         with tempfile.TemporaryDirectory() as name:
             scene, out, runs = Path(name, "scene"), Path(name, "out"), []
-            true, is_long = in_new_process(_write, scene, size, frames), size == "large" or frames > 100
+            true, is_long = in_new_process(write_recording, scene, size, frames), size == "large" or frames > 100
             for _ in range(1 if is_long else 2):
                 shutil.rmtree(out, ignore_errors=True)
                 arguments = "track", scene / "experiment.toml", "--out", out, "--pairing", "time-resolved"
