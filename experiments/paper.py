@@ -19,6 +19,7 @@ METHODS = {
     "aipr-loop": {"method": "aipr-loop"},
     "fit": {"method": "fit"},
 }
+_LONG = 60.0  # seconds of a first frame, of which compiling is then a small part
 
 
 def parse(description: str | None, values: Sequence[float] = ()) -> argparse.Namespace:
@@ -49,9 +50,8 @@ def reconstructions(
     for name in methods:
         try:
             reconstruct = aipr_jax.prepare(scene.images, scene.cameras, scene.grid, **METHODS[name])  # type: ignore[arg-type]
-            if warm:
-                reconstruct(scene.images)
-            yield name, reconstruct(scene.images)
+            result = reconstruct(scene.images)
+            yield name, reconstruct(scene.images) if warm and result.seconds < _LONG else result
         except aipr_jax.ReconstructionError as error:
             print(f"{name}: {error}")
 
