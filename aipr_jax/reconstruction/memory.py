@@ -8,8 +8,8 @@ from aipr_jax.geometry.grid import Grid, check_indices
 from aipr_jax.parallel import cores
 from aipr_jax.xla import on_cpu
 
-# Peaks of whole runs, with one frame being written while the next is computed. Those of MLOS and SF-MART were
-# measured so on a large volume, and that of `aipr-loop` is the sum of its compiled buffers; the rest are estimates.
+# Peaks of whole runs, with one frame being written while the next is computed, as measured on a large volume. That of
+# `aipr` adds the tiles of eight cores, MART holds what SF-MART does, and those of `fit` and correlation are rounded up.
 _BYTES_PER_VOXEL = {"mlos": 12, "mart": 12, "sf-mart": 12, "aipr": 15, "aipr-loop": 14, "fit": 8, "correlation": 10}
 _BYTES_PER_PIXEL = 250  # of all cameras, for `fit`; the others need less
 _HOST_BYTES_PER_VOXEL = 8  # beside an accelerator: two float32 volumes, of which one is being written
