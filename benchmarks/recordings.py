@@ -1,4 +1,4 @@
-"""The commands that take a recording or its tracks, from start to end and with compiled code in the cache."""
+"""The commands that take a recording or its tracks, from start to end, with only `reconstruct`'s code cached."""
 
 import argparse
 import tempfile
