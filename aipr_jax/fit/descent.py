@@ -216,7 +216,7 @@ def _begin(part: Part, frame: Frame, optics: Optics, misfit: Array) -> tuple[Pro
     """How the cameras see the particles, and their velocity."""
 
     def project(i: Array) -> Projections:
-        return _project(*_chunk((part.unknowns, part.priors), i), frame, optics, misfit)
+        return _project(_chunk(part.unknowns, i), _chunk(part.priors, i), frame, optics, misfit)
 
     return _tabulate(project, len(part.unknowns.size), part.chunks), jax.tree.map(jnp.zeros_like, part.unknowns)
 
@@ -244,7 +244,8 @@ def _advance(motion: _Motion, projections: Projections, chunks: Array, *shared: 
     """`_improve` for all chunks, with its other arguments `shared`."""
 
     def improve(i: Array, motion: _Motion) -> _Motion:
-        return _store(motion, i, _improve(*_chunk(motion, i), _chunk(projections, i), *shared))
+        some, velocity = _chunk(motion, i)
+        return _store(motion, i, _improve(some, velocity, _chunk(projections, i), *shared))
 
     return lax.fori_loop(0, chunks, improve, motion)
 
@@ -269,7 +270,7 @@ def _measure(
     return _tabulate(measure, len(particles.size), chunks)
 
 
-def descend(parts: Sequence[Part], frame: Frame, optics: Optics, rule: StepRule, misfit: Array) -> list[Descent]:
+def descend(parts: Sequence[Part], frame: Frame, optics: Optics, rule: StepRule, misfit: Any) -> list[Descent]:
     """Takes `rule.steps` steps. `misfit` is the variance of a pixel's error, which weighs the images against priors.
 
     Under `jit` it is one program. Otherwise each part has a core of its own, and they meet at every residual.

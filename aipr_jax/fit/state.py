@@ -159,7 +159,7 @@ def _part(particles: FitParticles, capacity: int, length: int) -> Part:
         packed[:chunks] = np.moveaxis(padded.reshape(*array.shape[:-1], chunks, length), -2, 0)
         return packed
 
-    return Part(*jax.tree.map(pack, (particles.unknowns, particles.priors)), np.int32(chunks))
+    return Part(jax.tree.map(pack, particles.unknowns), jax.tree.map(pack, particles.priors), np.int32(chunks))
 
 
 def _on_host(descent: Descent, chunks: int) -> Any:

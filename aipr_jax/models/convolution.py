@@ -73,7 +73,7 @@ def _convolve_planes(volumes: Array, kernel: Array) -> Array:
 def strip_weights(kernel: Array) -> Array:
     """A (3, 3, 3, in, out) kernel as the (36, 3 × out, in) matrices of `convolve_strip`."""
     inputs, outputs = kernel.shape[-2:]
-    mixed = np.kron(_KERNEL, _KERNEL).astype(np.float32) @ kernel.mT.reshape(9, -1)
+    mixed = jnp.asarray(np.kron(_KERNEL, _KERNEL), jnp.float32) @ kernel.mT.reshape(9, -1)
     return mixed.reshape(36, 3 * outputs, inputs)
 
 
@@ -93,5 +93,5 @@ def convolve_strip(strip: Array, weights: Array) -> Array:
     taps = weights @ _mix_both_ways(_INPUT, materialise(strip).reshape(6, 6, -1)).reshape(36, -1, length)
     # Each tap moves along x by its place. What that carries over from the next channel is cut off at the end.
     size, flat = taps[0].size // 3, jnp.pad(taps.reshape(6, 6, -1), [(0, 0), (0, 0), (0, 2)])
-    summed = sum(flat[..., tap * (size + 1) :][..., :size] for tap in range(3))
+    summed = functools.reduce(jnp.add, (flat[..., tap * (size + 1) :][..., :size] for tap in range(3)))
     return materialise(_mix_both_ways(_OUTPUT, summed)).reshape(STEP, STEP, -1, length)[..., :-2]
