@@ -41,7 +41,8 @@ def test_the_fit_loops_only_over_steps_and_chunks_and_never_drops_to_tf32(frame)
     chunks = jax.tree.map(lambda array: array[None], (particles.unknowns, particles.priors))
     optics = Optics(*(np.zeros(shape, "f") for shape in ((2, 4, 10), (4, 10), (4, 6), (4, 2), (), (), ())))
     count, text = for_cuda(descend, [Part(*chunks, 1)], frame, optics, StepRule(3, 0.3, 0.8), 0.1)
-    assert count("while") == 6 and count("scatter") and "callback" not in text
+    assert count("while") in (5, 6)  # newer JAX writes the drawing loop once for both of its calls
+    assert count("scatter") and "callback" not in text
     assert count("dot_general") == text.count("precision = [HIGHEST, HIGHEST]")
 
     seeds, finer = np.zeros((2, 8), "f"), np.zeros((2, 2, 4, 40, 50), "f")
